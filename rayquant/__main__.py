@@ -1,0 +1,3 @@
+from rayquant.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The Ray boundary: start-up, the pool, tensor transport, and the tasks that actors run."""

@@ -1,0 +1,44 @@
+"""The device that an actor owns."""
+
+import platform
+import resource
+import sys
+from importlib.metadata import version
+
+import torch
+
+from rayquant import __version__
+from rayquant.kernels.products import fast_dtype
+from rayquant.plan import Hardware
+
+
+def claim(threads: int, has_gpu: bool) -> torch.device:
+    """An actor that was given no GPU may still see others', so the scheduler's word comes first."""
+    torch.set_num_threads(threads)
+    if not (has_gpu and torch.cuda.is_available()):
+        return torch.device("cpu")
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return torch.device("cuda", 0)
+
+
+def describe(device: torch.device) -> Hardware:
+    versions = {"rayquant": __version__, "torch": str(torch.__version__), "transformers": version("transformers")}
+    native_bf16 = fast_dtype(device) == torch.bfloat16
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        return Hardware("cuda", gpu.name, native_bf16, gpu.total_memory, versions)
+    return Hardware(
+        "cpu", f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", native_bf16, None, versions
+    )
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: on a GPU since the last reset, on a CPU since the process started."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,147 @@
+"""Starting a private Ray that stays on this machine, or joining somebody's cluster.
+
+A default `ray.init` listens on every interface, finds its address by connecting toward a public one, and asks cloud
+metadata servers where it is. Some of the switches against that are read when `ray` is imported, so no module on the
+way here may import it.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from rayquant.errors import RayquantError, first_line
+
+LOOPBACK = "127.0.0.1"
+_CONNECT_SECONDS = 10
+# Ray's socket paths, which lie below the scratch folder, must fit in 107 bytes.
+_LONGEST_TEMP_PATH = 24
+# Ray keeps the first token that a process sees.
+_TOKEN = secrets.token_hex(32)
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def ray_session(address: str | None, cpus: int) -> Iterator[None]:
+    """Be connected to Ray. A connection that the caller already has is used, and left open."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if address not in (None, "auto", connected := sys.modules["ray"].get_runtime_context().gcs_address):
+            raise RayquantError(f"This process is connected to Ray at {connected}, so it cannot join {address}.")
+        yield
+    else:
+        with _joined(address) if address not in (None, "local") else _embedded(cpus):
+            yield
+
+
+@contextmanager
+def loopback_environment() -> Iterator[Path]:
+    """Import Ray so that it stays on loopback. Yields the folder that its processes must start with as their HOME."""
+    temp = tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp(prefix="rq", dir=temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
+    private = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_TMPDIR": str(scratch)}
+    try:
+        # Ray asks the metadata servers only where this file is missing from its home folder.
+        (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+        with environment(_QUIET | _LOOPBACK_ONLY | private):
+            from ray._private import ray_constants
+
+            if ray_constants.ENABLE_RAY_CLUSTER:
+                raise RayquantError(
+                    "Ray was imported before rayquant could confine it to this machine; call rayquant before "
+                    "importing ray, or call ray.init yourself first."
+                )
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+@contextmanager
+def _embedded(cpus: int) -> Iterator[None]:
+    with loopback_environment() as scratch, ExitStack() as cleanup:
+        import ray
+
+        real_home = str(Path.home())
+        cleanup.callback(_shut_down, scratch)
+        with environment({"HOME": str(scratch)}):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                _node_ip_address=LOOPBACK,
+                num_cpus=cpus,
+                runtime_env={"env_vars": {"HOME": real_home}},
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        yield
+
+
+def _shut_down(scratch: Path) -> None:
+    """Stop our Ray, and wait for all its processes: `ray.shutdown` leaves the ones that it did not start itself."""
+    import ray
+
+    ours = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(str(scratch) in argument for argument in process.cmdline()):
+                ours += [process, *process.children(recursive=True)]
+    ray.shutdown()
+    for process in ours:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    on_this_machine = address != "auto" and _check_reachable(address) in (LOOPBACK, "localhost")
+    with environment(_QUIET | (_LOOPBACK_ONLY if on_this_machine else {})):
+        import ray
+
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise RayquantError(f"The Ray cluster at {address} cannot be joined ({first_line(error)}).") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _check_reachable(address: str) -> str:
+    """The address's host. Left to itself, Ray retries an address with no listener for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if "://" in address or not parts.hostname or not parts.port:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise RayquantError(f"The address should be 'auto' or the head node's HOST:PORT, not {address!r}.") from None
+    except OSError as error:
+        raise RayquantError(f"No Ray cluster answers at {address} ({first_line(error)}).") from None
+    return parts.hostname

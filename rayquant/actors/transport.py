@@ -1,0 +1,33 @@
+"""Tensors in the object store, as raw bytes. Pickled by torch they are copied twice, with their whole storage."""
+
+import warnings
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from ray.util import register_serializer
+from torch import Tensor
+
+Envelope = tuple[NDArray[np.uint8], torch.dtype, torch.Size]
+
+# Where this process puts the tensors that it receives. The sender names `_open`, so it cannot be a closure.
+_device = torch.device("cpu")
+
+
+def register(device: torch.device) -> None:
+    global _device
+    _device = device
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    register_serializer(Tensor, serializer=_seal, deserializer=_open)
+
+
+def _seal(tensor: Tensor) -> Envelope:
+    return tensor.detach().contiguous().cpu().view(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape
+
+
+def _open(envelope: Envelope) -> Tensor:
+    raw, dtype, shape = envelope
+    # Always a copy: torch ignores the store's read-only flag, and a write in place would reach later readers.
+    tensor = torch.empty(shape, dtype=dtype, device=_device)
+    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(raw))
+    return tensor

@@ -1,0 +1,1 @@
+"""Calibration data, from files to rows of token ids."""

@@ -1,0 +1,104 @@
+"""The command line. Its flags are made from the settings' own definitions."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from rayquant import __version__, api
+from rayquant.errors import RayquantError
+from rayquant.settings import Settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+Command = Callable[..., None]
+_INTERRUPTED = 130
+
+
+def metavar(field: FieldInfo) -> str:
+    """How a flag's value is shown in help."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    return "|".join(map(str, choices)) or ("N" if {int, float} & set(kinds) else "TEXT")
+
+
+def _with_flags(model: type[BaseModel]) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting. Values stay text, for the settings model to parse and judge."""
+
+    def flag(name: str, field: FieldInfo) -> inspect.Parameter:
+        is_switch = field.annotation is bool
+        default = "" if field.default is None or is_switch else f" [default: {field.default}]"
+        option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch else metavar(field))
+        annotation: Any = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flags = [flag(name, field) for name, field in model.model_fields.items()]
+        vars(command)["__signature__"] = inspect.Signature([*own, *flags])
+        return command
+
+    return decorate
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Quantize dense and mixture-of-experts language models on a Ray cluster."""
+
+
+@app.command()
+@_with_flags(Settings)
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder, or a model's id on the Hugging Face hub.")],
+    out: Annotated[str, typer.Argument(help="A new or empty folder, or that of the job to resume.")],
+    config: Annotated[
+        str | None, typer.Option(help="A YAML recipe with any settings; flags win.", metavar="FILE")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Quantize MODEL into OUT. The same command again resumes."""
+    from rayquant.console import ProgressDisplay, printable, summary_lines
+
+    with _failures_as_sentences("Interrupted; the same command resumes from the last committed layer."):
+        with ProgressDisplay() as display:
+            summary = api.quantize(model, out, config=config, on_event=display, **_given(flags))
+        print("\n".join(map(printable, summary_lines(summary))))
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@contextmanager
+def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
+    from rayquant.console import printable
+
+    try:
+        yield
+    except RayquantError as error:
+        if os.environ.get("RAYQUANT_TRACEBACK"):
+            raise
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        print(if_interrupted, file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED) from None
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    app(prog_name="rayquant")

@@ -1,0 +1,100 @@
+"""Showing a job's events and its summary. Names from users' files are printed as text, never as markup."""
+
+import time
+from collections import Counter
+from datetime import timedelta
+from statistics import fmean
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rayquant.events import Event, LayerDone, Notice, Stage, Started, Summary
+
+# Without a terminal, a stage gets a line only if nothing else was said for this long.
+_QUIET_SECONDS = 20
+
+
+class ProgressDisplay:
+    """A bar on a terminal and plain lines elsewhere, on standard error."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=None)
+        self._layers = self._first = self._done = 0
+        self._began = self._last_line = self._last_layer = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def __call__(self, event: Event) -> None:
+        self._bar.start()
+        match event:
+            case Notice(message):
+                self._say(message)
+            case Started(layers, first_layer):
+                self._layers, self._first, self._done, self._began = layers, first_layer, first_layer, time.monotonic()
+                self._bar.update(self._task, total=layers, completed=first_layer)
+            case Stage(name, layer):
+                text = (name if layer is None else f"layer {layer}: {name}") + self._time_left()
+                self._bar.update(self._task, description=text)
+                if self._bar.disable and (name == "assembling" or time.monotonic() - self._last_line > _QUIET_SECONDS):
+                    self._say(text)
+            case LayerDone(layer, error, fallbacks):
+                self._done, self._last_layer = self._done + 1, time.monotonic()
+                self._bar.update(self._task, completed=self._done)
+                if self._bar.disable or fallbacks:
+                    extra = f", {fallbacks} fallbacks" if fallbacks else ""
+                    done = f"layer {layer}: committed ({self._done}/{self._layers})"
+                    self._say(f"{done}, error {error:.4f}{extra}{self._time_left()}")
+
+    def _time_left(self) -> str:
+        if not self._first < self._done < self._layers:
+            return ""
+        per_layer = (self._last_layer - self._began) / (self._done - self._first)
+        return f", {_duration(per_layer * (self._layers - self._done))} left"
+
+    def _say(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        self._console.print(printable(text))
+
+
+def summary_lines(summary: Summary) -> list[str]:
+    if not summary.finished:
+        return [
+            f"Stopped with {summary.committed_layers} of {summary.layers} layers committed; the same command goes on."
+        ]
+    lines = [f"Wrote {summary.out}: {summary.weight_bytes / 1e6:,.1f} MB of weights, in {_duration(summary.seconds)}."]
+    if records := summary.records:
+        experts = {(record.layer, record.expert) for record in records if record.expert is not None}
+        data = f", calibrated on {summary.rows:,} rows ({summary.tokens:,} tokens)" if summary.rows else ""
+        worst = max(records, key=lambda record: record.error)
+        lines += [
+            f"Quantized {len(records):,} linears{f' ({len(experts):,} routed experts)' if experts else ''}{data}.",
+            f"Relative error: mean {fmean(r.error for r in records):.4f}, worst {worst.error:.4f} in {worst.module}.",
+        ]
+        kinds = Counter(record.fallback.partition(":")[0] for record in records if record.fallback)
+        lines += [f"Fallback for {count:,} linears: {kind}." for kind, count in kinds.items()]
+        lines.append("Each linear has a row in rayquant-report.parquet.")
+    return lines
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file's content cannot drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

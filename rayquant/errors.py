@@ -1,0 +1,8 @@
+class RayquantError(Exception):
+    """A failure whose message is one sentence meant for the user."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:") if lines else type(error).__name__

@@ -1,0 +1,68 @@
+"""What a job tells its caller while it runs, and when it ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should know, in a sentence."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Started:
+    layers: int
+    first_layer: int
+    """The layers before this one were committed by an earlier run."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    layer: int | None = None
+
+
+@dataclass(frozen=True)
+class LayerDone:
+    layer: int
+    error: float
+    """The mean relative output error of its linears."""
+    fallbacks: int
+
+
+Event = Notice | Started | Stage | LayerDone
+Listener = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class LinearRecord:
+    """One row of the report."""
+
+    layer: int
+    module: str
+    expert: int | None
+    error: float
+    """‖X ΔWᵀ‖ / ‖X Wᵀ‖ on the calibration inputs X, or ‖ΔW‖ / ‖W‖ where there are none."""
+    tokens: int
+    kept_tokens: int
+    fallback: str
+    seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    actor: int = 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    out: str
+    finished: bool
+    layers: int
+    committed_layers: int
+    rows: int
+    tokens: int
+    records: tuple[LinearRecord, ...]
+    weight_bytes: int
+    """0 until the job is finished."""
+    seconds: float
+    """Of this run alone."""

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: safetensors files, and one module for each packed format."""

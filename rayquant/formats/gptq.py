@@ -1,0 +1,71 @@
+"""GPTQ: codes packed along the columns and stored transposed, with float16 scales."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayquant.kernels import packing
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+
+CODES = "qweight"
+TENSORS = (CODES, "qzeros", "scales", "g_idx")
+
+
+def scale_dtype(model_dtype: str) -> str:
+    return "float16"
+
+
+def obstacle(bits: int, rows: int, columns: int) -> str | None:
+    if rows * bits % 32 or columns * bits % 32:
+        return f"its {rows} x {columns} weights do not fill whole 32-bit words at {bits} bits"
+    return None
+
+
+def encode(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
+    columns = weight.codes.shape[1]
+    zeros = weight.zeros - 1 if _version(scheme) == "gptq" else weight.zeros
+    return {
+        CODES: packing.pack(weight.codes, scheme.bits).T,
+        "qzeros": packing.pack(zeros.T, scheme.bits),
+        "scales": weight.scales.T,
+        "g_idx": _plain_groups(columns, weight.scales.shape[1]),
+    }
+
+
+def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Quantized:
+    scales, groups = tensors["scales"].T, tensors["g_idx"]
+    bits = tensors[CODES].shape[0] * 32 // len(groups)
+    zeros = packing.unpack(tensors["qzeros"], bits, len(scales)).T
+    if config.get("checkpoint_format", "gptq") == "gptq":
+        zeros = (zeros + 1) & ((1 << bits) - 1)
+    plain = torch.equal(groups.cpu(), _plain_groups(len(groups), scales.shape[1]))
+    return Quantized(packing.unpack(tensors[CODES].T, bits, len(groups)), scales, zeros, None if plain else groups)
+
+
+def describe(scheme: Scheme, float_modules: Sequence[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "gptq",
+        "bits": scheme.bits,
+        "group_size": scheme.group_size,
+        "sym": scheme.symmetric,
+        "desc_act": False,
+        "checkpoint_format": _version(scheme),
+        "dynamic": exclusion_rules(float_modules),
+    }
+
+
+def exclusion_rules(float_modules: Sequence[str]) -> dict[str, dict]:
+    return {f"-:{re.escape(name)}$": {} for name in float_modules}
+
+
+def _version(scheme: Scheme) -> str:
+    """Version 1 stores `zero - 1`, and has no agreed way to store the zero point 0 of an all-positive group."""
+    return "gptq" if scheme.symmetric else "gptq_v2"
+
+
+def _plain_groups(columns: int, groups: int) -> Tensor:
+    return torch.arange(columns, dtype=torch.int32) // -(-columns // groups)

@@ -1,0 +1,91 @@
+"""Choosing each group's scale and zero point, and rounding to the nearest code."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayquant.errors import RayquantError
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+
+# A search passes over the same weights many times, so a CPU works on pieces that stay in its cache.
+_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 27}
+_SMALLEST_SCALE = 2.0**-24  # the least that float16 holds
+
+
+class Grid(NamedTuple):
+    """Float32 scales and zero points, [..., N, G, 1], which broadcast against grouped weights."""
+
+    scale: Tensor
+    zero: Tensor
+
+
+def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
+    """View [..., K] as [..., G, group width]."""
+    return weight.unflatten(-1, (-1, scheme.group_width(weight.shape[-1])))
+
+
+def row_chunks(weight: Tensor) -> Iterator[slice]:
+    rows = max(1, _CHUNK_ELEMENTS[weight.device.type] // weight[0].numel())
+    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+
+
+def storable(scale: Tensor, scheme: Scheme) -> Tensor:
+    """The nearest positive scale that the checkpoint can hold."""
+    return scale.clamp(min=_SMALLEST_SCALE).to(getattr(torch, scheme.scale_dtype)).float()
+
+
+def covering_grid(groups: Tensor, scheme: Scheme, shrink: Tensor | float = 1.0) -> Grid:
+    """The grid that spans `shrink` times each group's range, and always zero."""
+    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    if scheme.symmetric:
+        scale = storable(torch.maximum(-low / scheme.middle, high / (scheme.middle - 1)) * shrink, scheme)
+        return Grid(scale, torch.full_like(scale, scheme.middle))
+    scale = storable((high - low) / scheme.top * shrink, scheme)
+    # Centred on the range, so that shrinking clips both ends alike.
+    return Grid(scale, (scheme.top / 2 - (high + low) / 2 / scale).round_().clamp_(0, scheme.top))
+
+
+def nearest_levels(groups: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    """The nearest `code - zero` to each weight, as floats."""
+    levels = (groups / grid.scale).round_()
+    if scheme.symmetric:
+        return levels.clamp_(-scheme.middle, scheme.middle - 1)
+    return levels.clamp_(min=-grid.zero).clamp_(max=scheme.top - grid.zero)
+
+
+def rounding_error(groups: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    return nearest_levels(groups, grid, scheme).mul_(grid.scale).sub_(groups)
+
+
+def search_grid(weight: Tensor, scheme: Scheme, shrinks: Sequence[float], loss: Callable[[Tensor], Tensor]) -> Grid:
+    """For each group of [N, K], the best of several shrunken grids.
+
+    `loss` maps rounding errors [rows, G, width], which it may overwrite, to [rows, G].
+    """
+    groups = grouped(weight, scheme)
+    candidates = covering_grid(groups, scheme, weight.new_tensor(shrinks).view(-1, 1, 1, 1))
+    losses = weight.new_empty(*groups.shape[:2], len(shrinks))
+    for rows in row_chunks(groups):
+        for index, (scale, zero) in enumerate(zip(*candidates, strict=True)):
+            losses[rows, :, index] = loss(rounding_error(groups[rows], Grid(scale[rows], zero[rows]), scheme))
+    best = losses.argmin(-1)[None, ..., None]
+    return Grid(*(values.gather(0, best)[0] for values in candidates))
+
+
+def stack_grids(grids: Sequence[Grid]) -> Grid:
+    return Grid(*(torch.stack(values) for values in zip(*grids, strict=True)))
+
+
+def with_codes(codes: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
+    scales = grid.scale[..., 0].to(getattr(torch, scheme.scale_dtype))
+    if not scales.isfinite().all():
+        raise RayquantError(f"the weights are too large for {scheme.scale_dtype} scales.")
+    return Quantized(codes, scales, grid.zero[..., 0].to(torch.uint8))
+
+
+def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
+    levels = nearest_levels(grouped(weight, scheme), grid, scheme)
+    return with_codes(levels.add_(grid.zero).flatten(-2).to(torch.uint8), grid, scheme)

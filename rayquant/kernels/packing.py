@@ -1,0 +1,47 @@
+"""Codes of 1 to 8 bits as one little-endian bit stream of int32 words along the last axis.
+
+Eight codes are handled at once as an int64, whose neighbouring fields are merged in three steps.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_FIELD_WIDTHS = (8, 16, 32)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [..., K] to int32 [..., ceil(K * bits / 32)], with a zero tail."""
+    words = -(-codes.shape[-1] * bits // 32)
+    octets = _reinterpret(_padded(codes, 32), torch.int64)
+    for width in _FIELD_WIDTHS if bits < 8 else ():
+        used, mask = _field(width, bits)
+        octets = (octets & mask).bitwise_or_((octets >> (width - used)).bitwise_and_(mask << used))
+    stream = octets.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
+    return _reinterpret(stream, torch.int32)[..., :words].contiguous()
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """int32 [..., W] to the first `count` codes of each row, as uint8."""
+    stream = _reinterpret(_padded(words, bits), torch.uint8).unflatten(-1, (-1, bits))
+    octets = _reinterpret(pad(stream, (0, 8 - bits)).flatten(-2), torch.int64)
+    for width in reversed(_FIELD_WIDTHS) if bits < 8 else ():
+        used, mask = _field(width, bits)
+        octets = (octets & mask).bitwise_or_((octets << (width - used)).bitwise_and_(mask << width))
+    return octets.view(torch.uint8)[..., :count]
+
+
+def _field(width: int, bits: int) -> tuple[int, int]:
+    """How many bits of a `width`-bit field hold codes, and a mask of those bits in every other field."""
+    used = width // 8 * bits
+    return used, sum(((1 << used) - 1) << shift for shift in range(0, 64, 2 * width))
+
+
+def _padded(values: Tensor, multiple: int) -> Tensor:
+    missing = -values.shape[-1] % multiple
+    return pad(values, (0, missing)) if missing else values
+
+
+def _reinterpret(values: Tensor, dtype: torch.dtype) -> Tensor:
+    # Flat, because an axis of length 1 may have any stride, which `view(dtype)` refuses.
+    return values.contiguous().view(-1).view(dtype).view(*values.shape[:-1], -1)

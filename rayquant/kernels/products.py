@@ -1,0 +1,70 @@
+"""Products over calibration tokens: 16-bit operands where the hardware has them, summed in float32."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+# A CPU rounds each bf16 product's result to bf16. Short runs of tokens let those errors average out.
+_CPU_TOKENS_PER_PRODUCT = 2048
+_STRIPE_COLUMNS = {"cpu": 256, "cuda": 2048}
+
+
+@cache
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the device multiplies it natively, else float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def cross(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ right, for [tokens, M] and [tokens, K], as float32 [M, K]."""
+    if left.dtype == torch.float32 or not len(left):
+        return (left.T @ right).float()
+    if left.is_cuda:
+        return torch.mm(left.T, right, out_dtype=torch.float32)
+    runs = zip(left.split(_CPU_TOKENS_PER_PRODUCT), right.split(_CPU_TOKENS_PER_PRODUCT), strict=True)
+    products = (a.T @ b for a, b in runs)
+    total = next(products).float()
+    for product in products:
+        total += product
+    return total
+
+
+def gram(inputs: Tensor) -> Tensor:
+    """XᵀX for [tokens, K], computing one triangle stripe by stripe."""
+    columns, stripe = inputs.shape[1], _STRIPE_COLUMNS[inputs.device.type]
+    result = inputs.new_empty(columns, columns, dtype=torch.float32)
+    for start in range(0, columns, stripe):
+        stop = start + stripe
+        upper = cross(inputs[:, start:stop], inputs[:, start:])
+        result[start:stop, start:] = upper
+        result[stop:, start:stop] = upper[:, stripe:].T
+    return result
+
+
+class _Addable(Protocol):
+    def __add__(self, other: Self, /) -> Self: ...
+
+
+Term = TypeVar("Term", bound=_Addable)
+
+
+def tree_sum(terms: Iterable[Term]) -> Term:
+    """Add neighbours pairwise, level by level.
+
+    Summing aligned runs of 2^k terms first, and then those sums, gives the same bits. That is what lets each actor
+    add up its own shards without the result depending on the number of actors.
+    """
+    pending: list[Term] = []
+    for count, term in enumerate(terms, start=1):
+        while count % 2 == 0:
+            term, count = pending.pop() + term, count // 2
+        pending.append(term)
+    total = pending.pop()
+    while pending:
+        total = pending.pop() + total
+    return total

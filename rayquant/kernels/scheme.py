@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The integer grid that weights are rounded to: `weight = (code - zero) * scale`, with a scale per group."""
+
+    bits: int
+    group_size: int
+    """Columns that share a scale; -1 for a whole row."""
+    symmetric: bool
+    scale_dtype: str = "bfloat16"
+    """The torch dtype that scales are stored in. They are rounded to it before any code is chosen."""
+
+    @property
+    def top(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def middle(self) -> int:
+        """The zero point of a symmetric grid."""
+        return 1 << (self.bits - 1)
+
+    def group_width(self, columns: int) -> int:
+        return columns if self.group_size == -1 else self.group_size

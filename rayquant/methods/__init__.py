@@ -1,0 +1,1 @@
+"""Quantization methods: statistics and weights in, codes out."""

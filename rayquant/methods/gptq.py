@@ -1,0 +1,59 @@
+"""GPTQ (Frantar et al., 2022) on fixed groups, strongest channel first.
+
+With H = L Lᵀ, the output error of rounding errors E is ‖E L‖². Column j of E L involves only the columns from j on,
+so rounding from the last column to the first can cancel each term in turn. That needs no inverse of H.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rayquant.kernels.columns import ColumnSolver
+from rayquant.kernels.factor import damping_diagonal, factorise, permuted
+from rayquant.kernels.grid import Grid, grouped, search_grid, stack_grids
+from rayquant.kernels.scheme import Scheme
+from rayquant.methods.problem import Problem, Solution
+
+# The coarser the grid, the more it pays to clip.
+_SHRINKS = {
+    2: (0.9, 0.75, 0.62, 0.52, 0.44, 0.36),
+    3: (1.0, 0.9, 0.82, 0.74, 0.66),
+    4: (1.0, 0.95, 0.9, 0.83),
+    8: (1.0,),
+}
+
+
+def solve(problem: Problem) -> Solution:
+    energy = problem.statistics.energy
+    energy = energy + damping_diagonal(energy, problem.damping)
+    weakest_first = energy.argsort(dim=-1, stable=True)
+    damping = energy.new_full(energy.shape[:1], problem.damping)
+    factor = factorise(permuted(problem.statistics.gram, weakest_first), damping)
+    grid = weighted_grid(problem.weight, energy, problem.scheme)
+    solver = ColumnSolver(problem.weight, grid, weakest_first.flip(-1), problem.scheme)
+    feedback = factor.lower.mT.flip(1, 2)
+    solver.sweep(feedback.div_(feedback.diagonal(dim1=1, dim2=2).clone()[..., None]))
+    asked = damping[0].item()
+    return Solution(solver.result(), [_fallback(needed, asked) for needed in factor.damping])
+
+
+def weighted_grid(weight: Tensor, energy: Tensor, scheme: Scheme) -> Grid:
+    """Each group's grid, by its rounding error with every column weighted by its `energy` [B, K]."""
+    return stack_grids(
+        [
+            search_grid(matrix, scheme, _SHRINKS[scheme.bits], partial(_weighted_loss, grouped(weights.sqrt(), scheme)))
+            for matrix, weights in zip(weight, energy, strict=True)
+        ]
+    )
+
+
+def _weighted_loss(amplitude: Tensor, error: Tensor) -> Tensor:
+    loss: Tensor = torch.linalg.vector_norm(error.mul_(amplitude), dim=-1)
+    return loss
+
+
+def _fallback(needed: float | None, asked: float) -> str:
+    if needed is None:
+        return "plain rounding: no damping gave a factorisation"
+    return "" if needed == asked else f"damping raised to {needed:.2g}"

@@ -1,0 +1,45 @@
+"""What a method is given, and what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+from rayquant.methods.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A batch of matrices to round: a group of experts, or the linears that share an input as one matrix."""
+
+    weight: Tensor
+    """float32 [B, N, K]"""
+    statistics: Statistics
+    scheme: Scheme
+    damping: float
+    feeds_softmax: Tensor | None = None
+    """bool [N]: the rows that make queries or keys."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    weight: Quantized
+    fallbacks: list[str]
+    """For each matrix, how it was treated differently than asked, or ''."""
+
+
+Tie = Callable[[Tensor], Tensor]
+"""Averages per-channel values [..., K] over the channels that must share a scale."""
+
+
+@dataclass(frozen=True)
+class Method:
+    calibrates_on: Literal["nothing", "source", "quantized"]
+    """Whose activations it needs. The source model's let different layers be solved at the same time."""
+    solve: Callable[[Problem], Solution] | None = None
+    """None for plain rounding."""
+    channel_scales: Callable[[Problem, Tie], Tensor] | None = None
+    """Chooses scales [B, K] for the columns, which are folded into the layer before anything is rounded."""

@@ -1,0 +1,11 @@
+"""Plain rounding to the nearest code, which needs no data."""
+
+from torch import Tensor
+
+from rayquant.kernels.grid import covering_grid, grouped, round_to_grid
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+
+
+def round_plainly(weight: Tensor, scheme: Scheme) -> Quantized:
+    return round_to_grid(weight, covering_grid(grouped(weight, scheme), scheme), scheme)

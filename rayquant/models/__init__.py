@@ -1,0 +1,1 @@
+"""The transformers boundary: skeleton, one layer at a time, experts and folds."""

@@ -1,0 +1,112 @@
+"""Routed experts outside their module, a few at a time. The family's own code supplies the activation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rayquant.models.structure import Experts
+
+
+@dataclass(frozen=True)
+class ExpertCall:
+    """What a layer passes to its experts."""
+
+    hidden: Tensor
+    """[tokens, H]"""
+    chosen: Tensor
+    """[tokens, k]"""
+    gates: Tensor
+    """[tokens, k]: the routing weights."""
+
+    def routed_to(self, expert: int) -> tuple[Tensor, Tensor]:
+        """The expert's tokens in ascending order, and their routing weights."""
+        tokens, gates, bounds = self._by_expert
+        span = slice(*bounds[expert : expert + 2]) if expert + 1 < len(bounds) else slice(0)
+        return tokens[span], gates[span]
+
+    @cached_property
+    def _by_expert(self) -> tuple[Tensor, Tensor, list[int]]:
+        slots = self.chosen.flatten().argsort(stable=True)
+        bounds = [0, *self.chosen.flatten().bincount().cumsum(0).tolist()]
+        return slots // self.chosen.shape[1], self.gates.flatten()[slots].float(), bounds
+
+
+@dataclass(frozen=True)
+class ExpertGroup:
+    """Some experts' weights in one layout, whatever their family's: a row for each output, and gate before up."""
+
+    module: Any
+    ids: Sequence[int]
+    first: Tensor
+    """[E, 2I, H], or [E, I, H] without a gate."""
+    down: Tensor
+    """[E, H, I]"""
+    first_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    @classmethod
+    def from_stacks(cls, module: Any, ids: Sequence[int], read: Callable[[str], Tensor]) -> "ExpertGroup":
+        """From the module's own layout. `read` gives these experts' slices of the parameter with that name."""
+        name = "gate_up_proj" if module.has_gate else "up_proj"
+        first, down = read(name), read("down_proj")
+        first_bias, down_bias = (read(f"{name}_bias"), read("down_proj_bias")) if module.has_bias else (None, None)
+        if module.is_transposed:
+            first, down = first.mT.contiguous(), down.mT.contiguous()
+        if module.has_gate and not module.is_concatenated:
+            first = _gate_before_up(first)
+            first_bias = None if first_bias is None else _gate_before_up(first_bias)
+        return cls(module, ids, first, down, first_bias, down_bias)
+
+    def activations(self, index: int, inputs: Tensor) -> Tensor:
+        """The input of the down projection of this group's `index`-th expert."""
+        projected = linear(inputs, self.first[index], None if self.first_bias is None else self.first_bias[index])
+        if self.module.has_gate and not self.module.is_concatenated:
+            projected = torch.stack(projected.chunk(2, -1), -1).flatten(-2)
+        activate = self.module._apply_gate if self.module.has_gate else self.module.act_fn
+        activated: Tensor = activate(projected)
+        return activated
+
+    def outputs(self, index: int, inputs: Tensor) -> Tensor:
+        bias = None if self.down_bias is None else self.down_bias[index]
+        return linear(self.activations(index, inputs), self.down[index], bias)
+
+    def float(self) -> "ExpertGroup":
+        return replace(self, first=self.first.float(), down=self.down.float())
+
+    def with_down_scales(self, scales: Tensor) -> "ExpertGroup":
+        """The same function, with `scales` [E, I] on down's columns and their inverses on up's rows."""
+        divisors = torch.cat([torch.ones_like(scales), scales], -1) if self.module.has_gate else scales
+        bias = None if self.first_bias is None else (self.first_bias / divisors).to(self.first_bias.dtype)
+        return replace(self, first=self.first / divisors[..., None], down=self.down * scales[:, None], first_bias=bias)
+
+
+def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> list[Tensor]:
+    """Each call's result, summed in float32 in the order of the experts. Only one group is held at a time."""
+    sums = [torch.zeros_like(call.hidden, dtype=torch.float32) for call in calls]
+    for group in groups:
+        for call, total in zip(calls, sums, strict=True):
+            for index, expert in enumerate(group.ids):
+                tokens, gates = call.routed_to(expert)
+                if len(tokens):
+                    outputs = group.outputs(index, call.hidden.index_select(0, tokens))
+                    total.index_add_(0, tokens, outputs.float().mul_(gates[:, None]))
+    return sums
+
+
+def find_experts(layer: nn.Module) -> Experts | None:
+    """The layer's module with transformers' common experts interface, if it has one."""
+    for name, module in layer.named_modules():
+        if "has_gate" in vars(module):
+            down = module.get_parameter("down_proj")
+            count, hidden, width = (down.mT if module.is_transposed else down).shape
+            return Experts(name, count, hidden, width, gated=bool(module.has_gate))
+    return None
+
+
+def _gate_before_up(interleaved: Tensor) -> Tensor:
+    return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], 1)

@@ -1,0 +1,114 @@
+"""One layer's forward pass in instalments: up to an input, and later on from there."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rayquant.models.experts import ExpertCall
+from rayquant.models.patching import StopForward, as_rows, forwards_replaced
+from rayquant.models.skeleton import Call
+from rayquant.models.structure import LayerStructure
+
+
+class Layer(NamedTuple):
+    """A decoder layer with all its weights but the routed experts'."""
+
+    module: nn.Module
+    structure: LayerStructure
+
+
+class BatchRun:
+    """Runs a layer on one batch, and reuses what earlier passes finished.
+
+    A site's weights may be replaced between passes until a pass has gone beyond that site. Every result is then what
+    a single fresh pass would give, bit for bit, so a run can be dropped at any time.
+    """
+
+    def __init__(self, layer: Layer, call: Call) -> None:
+        self.layer, self.call = layer, call
+        structure = layer.structure
+        self._taps = {site.tap for site in structure.sites}
+        if structure.experts:
+            self._taps.add(structure.experts.module)
+        self._tails = {site.tail.module: site for site in structure.sites if site.tail}
+        self._inputs: dict[str, tuple[Any, ...]] = {}
+        self._outputs: dict[str, Any] = {}
+
+    def arguments_of(self, tap: str) -> tuple[Any, ...]:
+        if tap not in self._inputs:
+            self._forward(tap, None)
+        return self._inputs[tap]
+
+    def output(self, expert_sum: Tensor | None = None) -> Any:
+        """What the layer returns if its routed experts give `expert_sum`, or zero."""
+        return self._forward(None, expert_sum)
+
+    def _forward(self, stop: str | None, expert_sum: Tensor | None) -> Any:
+        module, structure = self.layer
+        replacements = {}
+        for name in {*self._taps, *structure.reusable}:
+            submodule = module.get_submodule(name)
+            forward = submodule.forward
+            if structure.experts and name == structure.experts.module:
+                forward = partial(_experts_stand_in, expert_sum)
+            replacements[submodule] = partial(self._visit, name, forward, name == stop)
+        with forwards_replaced(replacements):
+            return module(*self.call.args, **self.call.kwargs)
+        return None
+
+    def _visit(self, name: str, forward: Callable[..., Any], stop: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if name in self._outputs:
+            return self._outputs[name]
+        if name in self._taps:
+            self._inputs[name] = (*args, *kwargs.values())
+        if stop:
+            raise StopForward
+        site = self._tails.get(name)
+        if site and site.tail and site.tap in self._inputs:
+            output = self.layer.module.get_submodule(site.tap)(self._inputs[site.tap][0])
+            if site.tail.tuple_length:
+                output = (output, *[None] * (site.tail.tuple_length - 1))
+        else:
+            output = forward(*args, **kwargs)
+        if name in self.layer.structure.reusable:
+            self._outputs = {key: value for key, value in self._outputs.items() if not key.startswith(f"{name}.")}
+            self._outputs[name] = output
+        return output
+
+
+class ShardRun:
+    """Runs a layer on a shard's batches, and presents their tokens as the rows of one matrix."""
+
+    def __init__(self, layer: Layer, calls: Sequence[Call]) -> None:
+        self.layer = layer
+        self._runs = [BatchRun(layer, call) for call in calls]
+
+    def input_of(self, tap: str) -> Tensor:
+        return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
+
+    def expert_call(self) -> ExpertCall:
+        return ExpertCall(*(joined(parts) for parts in zip(*self._expert_arguments(), strict=True)))
+
+    def outputs(self, expert_sum: Tensor | None = None) -> list[Any]:
+        """What the layer returns for each batch."""
+        if expert_sum is None:
+            return [run.output() for run in self._runs]
+        sums = expert_sum.split([len(hidden) for hidden, *_ in self._expert_arguments()])
+        return [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+
+    def _expert_arguments(self) -> list[list[Tensor]]:
+        experts = self.layer.structure.experts
+        assert experts
+        return [[as_rows(value) for value in run.arguments_of(experts.module)[:3]] for run in self._runs]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _experts_stand_in(expert_sum: Tensor | None, /, *args: Any, **kwargs: Any) -> Tensor:
+    hidden = (*args, *kwargs.values())[0]
+    return torch.zeros_like(hidden) if expert_sum is None else expert_sum.to(hidden.dtype).view(hidden.shape)

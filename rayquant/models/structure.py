@@ -1,0 +1,125 @@
+"""What a decoder layer is made of, as plain data. Names are relative to the layer, as transformers holds it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    rows: int
+    columns: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.weight"
+
+
+@dataclass(frozen=True)
+class Fold:
+    """How a module is made to emit `x / s`, so that its consumers can take `s` into their columns."""
+
+    producer: str
+    kind: Literal["norm", "rows"]
+    offset: float = 0.0
+    """A norm multiplies by `weight + offset`."""
+    blocks: int = 1
+    """A linear's rows form this many equal blocks, and `x` comes from the end of each."""
+    kv_heads: int = 1
+    repeat: int = 1
+    """Under grouped-query attention each of `kv_heads` runs of rows feeds this many heads, which share its scales."""
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        return f"{self.producer}.weight", f"{self.producer}.bias"
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A module that returns its last linear's output as it is, so it need not run again once that input is known."""
+
+    module: str
+    tuple_length: int
+    """0 for a bare tensor. A tuple holds the output and then only `None`."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One input and everything that multiplies it."""
+
+    tap: str
+    """The first module that is called with the input. It also names the site."""
+    columns: int
+    linears: tuple[Linear, ...]
+    routers: tuple[str, ...] = ()
+    """Keys of the matrices that stay float."""
+    feeds_experts: bool = False
+    fold: Fold | None = None
+    tail: Tail | None = None
+
+    @property
+    def consumer_keys(self) -> tuple[str, ...]:
+        return *(linear.key for linear in self.linears), *self.routers
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's routed experts: `hidden` to `width` through gate and up (or up alone), and back through down."""
+
+    module: str
+    count: int
+    hidden: int
+    width: int
+    gated: bool
+    folds: bool = False
+    """Whether scales on down's columns fold into up's rows."""
+
+
+@dataclass(frozen=True)
+class LayerStructure:
+    sites: tuple[Site, ...]
+    """In the order that the forward pass reaches them."""
+    experts: Experts | None
+    reusable: tuple[str, ...]
+    """Modules that run once a pass and hold no experts, whose outputs a later pass can reuse."""
+    skipped: tuple[str, ...] = ()
+    """Linears other than routers that stay float, because calibration cannot observe their input."""
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for site in self.sites for linear in site.linears]
+
+    @property
+    def expert_site(self) -> Site:
+        return next(site for site in self.sites if site.feeds_experts)
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    prefix: str
+    projections: tuple[str, ...]
+    """Gate if there is one, up, and down."""
+    stacks: dict[str, str]
+    """Parameter name to key on disk, where the checkpoint stacks its experts."""
+
+    def module(self, expert: int, projection: str) -> str:
+        return f"{self.prefix}.{expert}.{projection}"
+
+
+@dataclass(frozen=True)
+class LayerNames:
+    """Where a checkpoint keeps one layer."""
+
+    keys: dict[str, str]
+    """Name in the layer to key on disk, for all but the routed experts."""
+    experts: ExpertNames | None
+
+    def module(self, linear: Linear) -> str:
+        return self.keys[linear.key].removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class ModelNames:
+    outer: dict[str, str]
+    """Name in the model to key on disk, for the embedding, the final norm and the head."""
+    layers: tuple[LayerNames, ...]

@@ -1,0 +1,1 @@
+"""The driver: plan, layer loop, checkpoints and assembly."""

@@ -1,0 +1,48 @@
+"""A request to quantize, checked as far as is possible before Ray starts and torch is imported."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from rayquant.calibration.rows import check_file
+from rayquant.errors import RayquantError
+from rayquant.pipeline.identity import JOB_FILE, Identity
+from rayquant.pipeline.source import Source
+from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
+from rayquant.settings import ResultSettings, Settings
+from rayquant.storage import Folder
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    source: Source
+    out: Folder
+    work: WorkDirectory
+    identity: Identity
+
+    @classmethod
+    def checked(cls, model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings) -> "Request":
+        if settings.calibration:
+            check_file(Path(settings.calibration))
+        elif settings.method != "rtn":
+            raise RayquantError(f"The {settings.method} method needs data: pass a text file with --calibration.")
+        destination = Folder.at(out)
+        work = Folder.at(settings.work_dir) if settings.work_dir else destination / DEFAULT_NAME
+        if destination == Folder.at(model):
+            raise RayquantError(f"{destination} is the source model's folder; give a new one for the output.")
+        if destination.is_within(work):
+            raise RayquantError(f"The work directory {work} is removed at the end, so it cannot hold the output.")
+        for folder in (destination, work):
+            Identity.stored_in(folder)
+        source = Source.open(model)
+        identity = Identity(
+            settings=settings.model_dump(include=set(ResultSettings.model_fields)), source=source.fingerprints
+        )
+        for folder in (destination, work):
+            identity.check_may_use(folder)
+        return cls(settings, source, destination, WorkDirectory(work), identity)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.out.has(JOB_FILE) and self.out.has("config.json")

@@ -1,0 +1,89 @@
+"""The checkpoint to quantize: where it is, what it holds, and how to tell whether it has changed."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from rayquant.errors import RayquantError, first_line
+from rayquant.formats.tensor_files import Entry, encode_header, read_json, read_model_headers
+from rayquant.storage import Folder
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# Copies of the weights for other frameworks, and what training leaves behind.
+_OTHER_WEIGHTS = [
+    *(f"*.{suffix}" for suffix in ("bin", "pt", "pth", "ckpt", "h5", "msgpack", "gguf", "tflite", "ot", "onnx*")),
+    "consolidated*.safetensors",
+    "original/*",
+    "onnx/*",
+]
+_WEIGHTS = [*_OTHER_WEIGHTS, "*.safetensors", "*.index.json"]
+# Loaders prefer these two to the quantization_config in config.json.
+_REWRITTEN = ["config.json", "quantize_config.json", "quant_config.json", "rayquant*"]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    config: dict[str, Any]
+    entries: dict[str, Entry]
+    fingerprints: dict[str, str]
+    """By file name. Nobody hashes 700 GB to resume, so weights are known by revision, or by header, size and time."""
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Source":
+        """A folder, or a model on the Hugging Face hub, which is downloaded to its cache."""
+        folder, revision = Folder.at(model), None
+        if folder.is_file():
+            raise RayquantError(f"{model} is a file; give the folder that holds config.json and the weights.")
+        if not folder.has(""):
+            folder = _download(str(model))
+            revision = Path(folder.path).name
+        config, entries = read_json(folder, "config.json"), read_model_headers(folder)
+        fingerprints = {"config.json": _digest(json.dumps(config, sort_keys=True).encode())}
+        by_file: dict[str, dict[str, Entry]] = {}
+        for key, entry in entries.items():
+            by_file.setdefault(entry.file, {})[key] = entry
+        for name, held in by_file.items():
+            info = folder.info(name)
+            fingerprints[name] = revision or _digest(encode_header(held) + f"{info.size} {info.mtime_ns}".encode())
+        return cls(folder, config, entries, fingerprints)
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        nested = self.config.get("text_config") or {}
+        found: dict[str, Any] | None = self.config.get("quantization_config") or nested.get("quantization_config")
+        return found
+
+    def side_files(self) -> list[str]:
+        """Tokenizer, templates, licence and the like. Hidden files, and folders with other weights, are left out."""
+        files = [name for name in self.folder.files() if not re.search(r"(^|/)\.", name)]
+        other_models = {name.partition("/")[0] for name in files if _matches(name, [*_WEIGHTS, "*/rayquant.json"])}
+        return [name for name in files if name.partition("/")[0] not in other_models and not _matches(name, _REWRITTEN)]
+
+    def unread_weights(self) -> list[str]:
+        return [name for name in self.folder.names() if name.endswith(".safetensors") and name not in self.fingerprints]
+
+
+def _download(model: str) -> Folder:
+    if not _HUB_ID.fullmatch(model):
+        raise RayquantError(f"The model folder {model} does not exist.")
+    import huggingface_hub
+
+    try:
+        return Folder.at(huggingface_hub.snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS))
+    # The hub client raises its own errors, its HTTP library's and the file system's.
+    except Exception as error:
+        raise RayquantError(f"{model} is not a folder, and the hub did not provide it ({first_line(error)}).") from None
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
