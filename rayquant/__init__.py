@@ -1,7 +1,7 @@
 """Quantize dense and mixture-of-experts language models on a Ray cluster."""
 
-from rayquant.api import quantize
+from rayquant.api import evaluate, quantize
 from rayquant.errors import RayquantError
+from rayquant.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["RayquantError", "__version__", "quantize"]
+__all__ = ["RayquantError", "__version__", "evaluate", "quantize"]

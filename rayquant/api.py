@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Event, Listener, Notice, Stage, Summary
-from rayquant.settings import Settings, parse
+from rayquant.events import Evaluation, Event, Listener, Notice, Stage, Summary
+from rayquant.settings import EvalSettings, Settings, parse
 
 PathLike = str | os.PathLike[str]
 
@@ -43,6 +44,26 @@ def quantize(
             from rayquant.pipeline.job import Job
 
             return Job(request, on_event, started).run(pool)
+
+
+def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ignore, **settings: Any) -> Evaluation:
+    """Score `checkpoint` against its source `model` on the file `text`.
+
+    `settings` are the fields of `rayquant.settings.EvalSettings`. Raises `RayquantError`.
+    """
+    from rayquant.actors.pool import open_pool
+    from rayquant.calibration.rows import check_file
+    from rayquant.pipeline.source import Source
+
+    with _system_errors_explained():
+        chosen = parse(EvalSettings, settings)
+        check_file(Path(chosen.text))
+        source, candidate = Source.open(model), Source.open(checkpoint)
+        on_event(Stage("starting"))
+        with open_pool(chosen) as pool:
+            from rayquant.pipeline import evaluation
+
+            return evaluation.evaluate(source, candidate, chosen, pool, on_event)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The command line. Its flags are made from the settings' own definitions."""
 
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -13,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from rayquant import __version__, api
 from rayquant.errors import RayquantError
-from rayquant.settings import Settings
+from rayquant.settings import EvalSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
@@ -32,7 +34,7 @@ def _with_flags(model: type[BaseModel]) -> Callable[[Command], Command]:
 
     def flag(name: str, field: FieldInfo) -> inspect.Parameter:
         is_switch = field.annotation is bool
-        default = "" if field.default is None or is_switch else f" [default: {field.default}]"
+        default = "" if field.default is None or field.is_required() or is_switch else f" [default: {field.default}]"
         option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch else metavar(field))
         annotation: Any = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -76,6 +78,24 @@ def quantize(
         with ProgressDisplay() as display:
             summary = api.quantize(model, out, config=config, on_event=display, **_given(flags))
         print("\n".join(map(printable, summary_lines(summary))))
+
+
+@app.command("eval")
+@_with_flags(EvalSettings)
+def evaluate(
+    model: Annotated[str, typer.Argument(help="The source: a folder, or a model's id on the Hugging Face hub.")],
+    out: Annotated[str, typer.Argument(help="A checkpoint of it, by any tool, in a format that rayquant writes.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    **flags: Any,
+) -> None:
+    """Measure how far OUT is from MODEL: KL, perplexity, top-1 agreement, and each layer's error."""
+    from rayquant.console import ProgressDisplay, evaluation_lines
+
+    with _failures_as_sentences("Interrupted."):
+        with ProgressDisplay(layer_lines=False) as display:
+            result = api.evaluate(model, out, on_event=display, **_given(flags))
+        fields = asdict(result)
+        print(json.dumps(fields.pop("scores") | fields) if as_json else "\n".join(evaluation_lines(result)))
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rayquant.events import Event, LayerDone, Notice, Stage, Started, Summary
+from rayquant.events import Evaluation, Event, LayerCheck, LayerDone, Notice, Scores, Stage, Started, Summary
 
 # Without a terminal, a stage gets a line only if nothing else was said for this long.
 _QUIET_SECONDS = 20
@@ -19,7 +19,8 @@ _QUIET_SECONDS = 20
 class ProgressDisplay:
     """A bar on a terminal and plain lines elsewhere, on standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer_lines: bool = True) -> None:
+        self._layer_lines = layer_lines
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (
             BarColumn(20),
@@ -52,13 +53,14 @@ class ProgressDisplay:
                 self._bar.update(self._task, description=text)
                 if self._bar.disable and (name == "assembling" or time.monotonic() - self._last_line > _QUIET_SECONDS):
                     self._say(text)
-            case LayerDone(layer, error, fallbacks):
+            case LayerDone(layer, fallbacks, check):
                 self._done, self._last_layer = self._done + 1, time.monotonic()
                 self._bar.update(self._task, completed=self._done)
-                if self._bar.disable or fallbacks:
-                    extra = f", {fallbacks} fallbacks" if fallbacks else ""
-                    done = f"layer {layer}: committed ({self._done}/{self._layers})"
-                    self._say(f"{done}, error {error:.4f}{extra}{self._time_left()}")
+                if self._layer_lines:
+                    facts = [f"layer {layer}: committed ({self._done}/{self._layers})"]
+                    facts += [f"check rows: {_drift(check)}"] if check else []
+                    facts += [f"{fallbacks} fallbacks"] if fallbacks else []
+                    self._say(", ".join(facts) + self._time_left())
 
     def _time_left(self) -> str:
         if not self._first < self._done < self._layers:
@@ -77,7 +79,7 @@ def summary_lines(summary: Summary) -> list[str]:
             f"Stopped with {summary.committed_layers} of {summary.layers} layers committed; the same command goes on."
         ]
     lines = [f"Wrote {summary.out}: {summary.weight_bytes / 1e6:,.1f} MB of weights, in {_duration(summary.seconds)}."]
-    if records := summary.records:
+    if records := summary.report.records:
         experts = {(record.layer, record.expert) for record in records if record.expert is not None}
         data = f", calibrated on {summary.rows:,} rows ({summary.tokens:,} tokens)" if summary.rows else ""
         worst = max(records, key=lambda record: record.error)
@@ -88,7 +90,25 @@ def summary_lines(summary: Summary) -> list[str]:
         kinds = Counter(record.fallback.partition(":")[0] for record in records if record.fallback)
         lines += [f"Fallback for {count:,} linears: {kind}." for kind, count in kinds.items()]
         lines.append("Each linear has a row in rayquant-report.parquet.")
+    if scores := summary.report.scores:
+        lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
     return lines
+
+
+def evaluation_lines(evaluation: Evaluation) -> list[str]:
+    total = f"{evaluation.rows:,} rows, {evaluation.scores.predictions:,} predictions: {_scores(evaluation.scores)}."
+    return [*(f"layer {check.layer}: {_drift(check)}" for check in evaluation.layers), total]
+
+
+def _drift(check: LayerCheck) -> str:
+    return f"error {check.error:.4f}" + ("" if check.routing is None else f", routing agreement {check.routing:.1%}")
+
+
+def _scores(scores: Scores) -> str:
+    return (
+        f"KL {scores.kl:.4f}, perplexity {scores.ppl:.2f} (source {scores.source_ppl:.2f}), "
+        f"top-1 agreement {scores.top1:.1%}"
+    )
 
 
 def printable(text: str) -> str:

@@ -25,11 +25,21 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class LayerDone:
+class LayerCheck:
+    """How far the quantized model has drifted from the source, behind a layer."""
+
     layer: int
     error: float
-    """The mean relative output error of its linears."""
+    """The mean over tokens of ‖h - h_source‖ / ‖h_source‖, each counted as at most 2."""
+    routing: float | None
+    """The share of the source's choices of experts that the quantized model also makes."""
+
+
+@dataclass(frozen=True)
+class LayerDone:
+    layer: int
     fallbacks: int
+    check: LayerCheck | None
 
 
 Event = Notice | Started | Stage | LayerDone
@@ -54,6 +64,31 @@ class LinearRecord:
 
 
 @dataclass(frozen=True)
+class Scores:
+    kl: float
+    """From the source's distribution to the quantized model's, in nats for each token."""
+    ppl: float
+    source_ppl: float
+    top1: float
+    predictions: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    rows: int
+    layers: tuple[LayerCheck, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    records: tuple[LinearRecord, ...]
+    checks: tuple[LayerCheck, ...]
+    scores: Scores | None
+    """Of the check rows."""
+
+
+@dataclass(frozen=True)
 class Summary:
     out: str
     finished: bool
@@ -61,7 +96,8 @@ class Summary:
     committed_layers: int
     rows: int
     tokens: int
-    records: tuple[LinearRecord, ...]
+    report: Report
+    check_origin: str
     weight_bytes: int
     """0 until the job is finished."""
     seconds: float

@@ -28,6 +28,7 @@ class Recipe:
     min_expert_tokens: int
     max_expert_tokens: int
     rounding: bool
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,25 @@ class Execution:
 
     hardware: Hardware
     threads: int
+    memory_budget: int
     compute_dtype: str
     shards: tuple[Shard, ...]
+    holds_out: bool
+    """Whether the last shard enters no statistic, and judges the training instead."""
     experts_per_group: int
     resident_tokens: int
     """How many tokens' intermediate activations an actor has room for."""
 
     @property
     def tokens(self) -> int:
-        return sum(shard.tokens for shard in self.shards)
+        """That statistics are taken over."""
+        return sum(shard.tokens for shard in self.shards[: len(self.shards) - self.holds_out])
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
+    recipe: Recipe | None
+    """None for an evaluation."""
     execution: Execution
     model_dtype: str
     layers: tuple[LayerStructure, ...]

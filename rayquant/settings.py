@@ -59,30 +59,34 @@ class ResultSettings(BaseModel):
 
     model_config = ClusterSettings.model_config
 
-    method: Literal["gptq", "awq", "rtn"] = Field("gptq", description="How codes are chosen.")
+    method: Literal["refined", "tuned", "gptq", "awq", "rtn"] = Field("refined", description="How codes are chosen.")
     bits: Annotated[Literal[2, 3, 4, 8], BeforeValidator(_from_digits)] = Field(4, description="Bits for each weight.")
     group_size: Annotated[Literal[16, 32, 48, 64, 80, 96, 112, 128, -1] | None, BeforeValidator(_from_digits)] = Field(
         None,
-        description="Columns that share a scale, or -1 for a whole row. By default the largest of 128, 64, 32 that fits.",
+        description="Columns that share a scale, or -1 for a whole row. "
+        "By default the largest of 128, 64, 32 that fits.",
     )
     asymmetric: bool = Field(False, description="Give each group a zero point of its own.")
     format: Literal["compressed-tensors", "awq", "gptq"] = Field(
         "compressed-tensors", description="The checkpoint format, which any method can write."
     )
-    samples: int = Field(128, ge=1, description="The most calibration rows to use.")
+    samples: int | None = Field(
+        None, ge=1, description="The most calibration rows to use. By default 128 from a file, or 32 self-sampled."
+    )
     seq_len: int | None = Field(
         None,
         ge=2,
         description="The most tokens in a row; longer rows are split. "
-        "By default 2048 for text, and the model's context length for rows of input_ids.",
+        "By default 2048 for text, 512 when self-sampled, and the model's context length for rows of input_ids.",
     )
+    seed: int = Field(0, ge=0, lt=2**32, description="For self-sampling and training.")
     damping: float = Field(
         0.1, ge=0, description="The share of its own diagonal that is added to a Gram matrix before GPTQ factorises it."
     )
     min_expert_tokens: Annotated[float, BeforeValidator(_from_percent)] = Field(
         32,
         ge=0,
-        description="An expert that gets fewer calibration tokens is rounded plainly. "
+        description="An expert that gets fewer calibration tokens is rounded plainly by gptq and awq. "
         "A count, or a share of all tokens such as 0.5% or 0.005.",
     )
     max_expert_tokens: int = Field(
@@ -103,7 +107,15 @@ class ResultSettings(BaseModel):
 class Settings(ClusterSettings, ResultSettings):
     """Everything that `rayquant quantize` takes."""
 
-    calibration: Location = Field(None, description="Plain text, or JSON Lines with a text or input_ids field.")
+    calibration: Location = Field(
+        None,
+        description="Plain text, or JSON Lines with a text or input_ids field. "
+        "By default a model that fits one actor samples its own text.",
+    )
+    eval_text: Location = Field(None, description="A file to take the check rows from. By default they are spare rows.")
+    max_check_error: float = Field(
+        1.0, gt=0, description="Stop, resumably, if the check rows' hidden states are off by more than this share."
+    )
     work_dir: Location = Field(
         None, description="Where committed layers wait until the job ends. By default a hidden folder in OUT."
     )
@@ -114,6 +126,14 @@ class Settings(ClusterSettings, ResultSettings):
         600, ge=0, description="Seconds between saves of the activations. A resume replays the layers since the last."
     )
     shard_size: int = Field(5000, ge=1, description="The most megabytes in one of the output's weight files.")
+
+
+class EvalSettings(ClusterSettings):
+    """Everything that `rayquant eval` takes."""
+
+    text: Annotated[str, BeforeValidator(_from_path)] = Field(description="Plain text or JSON Lines to score on.")
+    samples: int = Field(8, ge=1, description="The most rows to score.")
+    seq_len: int | None = Field(None, ge=2, description="The most tokens in a row. By default 512.")
 
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -129,6 +149,8 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
         return model(**values)
     except ValidationError as error:
         problem = error.errors()[0]
+        if problem["type"] == "missing":
+            raise RayquantError(f"The setting {problem['loc'][0]} is required.") from None
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         subject = f"{problem['loc'][0]} cannot be {problem['input']!r}" if problem["loc"] else "The settings conflict"
         raise RayquantError(f"{subject}: {reason}.") from None

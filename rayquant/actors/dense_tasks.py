@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rayquant.actors.expert_tasks import cut_rows
 from rayquant.actors.messages import Lane, Outcome, Solved, Stored, Weights
 from rayquant.actors.rounding import Matrix, PartBuilder
+from rayquant.actors.routing_tasks import cut_rows
 from rayquant.actors.stream_tasks import layer_outputs
 from rayquant.actors.worker import LaneRun, Worker
 from rayquant.errors import RayquantError
@@ -19,6 +19,7 @@ from rayquant.methods.problem import Problem
 from rayquant.methods.sampling import spread_indices, spread_rows
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
+from rayquant.models.layer_run import ShardRun
 from rayquant.models.structure import Site
 
 _QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|qk|qkv|query|key)(_|$)", re.IGNORECASE)
@@ -26,17 +27,39 @@ _QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|qk|qkv|query|key)(_|$)", re.IGNORECA
 _SAMPLED_EXPERTS, _SAMPLED_EXPERT_ROWS = 8, 64
 
 
-def observe(worker: Worker, weights: Weights, site: Site, lane: Lane) -> Outcome[None]:
-    return Outcome(None, (_statistics(worker.lane_run(weights, lane), site),))
+def observe(
+    worker: Worker, weights: Weights, site: Site, scales: Stored[Tensor] | None, lane: Lane, source: Lane | None
+) -> Outcome[None]:
+    """The site's statistics behind the layer's committed parts, and with `source`, their drift from that stream's."""
+    run = worker.lane_run(weights, lane)
+    if source is None:
+        return Outcome(None, (_statistics(run, site),))
+    pairs = zip(run.shards, worker.lane_run(Weights(weights.layer), source).shards, strict=True)
+    divisors = scales.get() if scales else None
+    return Outcome(None, (tree_sum(_paired_statistics(site, *pair, divisors) for pair in pairs),))
+
+
+def _paired_statistics(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
+    inputs, source_inputs, lost = ours.input_of(site.tap), source.input_of(site.tap), None
+    if scales is not None:
+        source_inputs = source_inputs / scales
+    if site.residual:
+        lost = (source.input_of(site.residual.tap) - ours.input_of(site.residual.tap)) / site.residual.gain
+    return Statistics.of(inputs, source_inputs, lost)
 
 
 def survey(worker: Worker, layer: int, lane: Lane) -> Outcome[list[int]]:
-    """One pass through the source's layer: its outputs, each site's statistics, and each expert group's rows."""
+    """One pass through the source's layer: its outputs, and each site's statistics.
+
+    A method that needs nothing else also gets each expert group's rows. For another the pass is kept.
+    """
     weights = Weights(layer)
     run = worker.lane_run(weights, lane)
     statistics = [_statistics(run, site) for site in worker.plan.layers[layer].sites]
-    counts, rows = cut_rows(worker, layer, lane, run)
     outputs = layer_outputs(worker, weights, run)
+    if worker.method.calibrates_on == "both":
+        return Outcome([], (outputs, *statistics))
+    counts, rows = cut_rows(worker, layer, lane, run)
     worker.forget(weights, lane)
     return Outcome(counts, (outputs, *statistics, *rows))
 
@@ -71,17 +94,23 @@ def fold_floats(worker: Worker, layer: int, scales: Mapping[str, Stored[Tensor]]
 def solve(
     worker: Worker, layer: int, site: Site, sums: Sequence[Stored[Statistics]], scales: Mapping[str, Stored[Tensor]]
 ) -> Outcome[Solved]:
-    """Round the site's linears as one matrix, so that they share one factorisation."""
+    """Round the site's linears as one matrix, so that they share one factorisation, and refit its routers."""
     structure, names, fetched = worker.plan.layers[layer], worker.plan.names.layers[layer], _fetched(scales)
-    keys = [linear.key for linear in site.linears]
-    weight = torch.cat([folds.folded(key, worker.source_tensor(layer, key), structure, fetched) for key in keys])
-    statistics = _total(worker, sums) if sums else None
-    if statistics and site.tap in fetched:
+    builder, statistics = PartBuilder(worker, layer), _total(worker, sums) if sums else None
+    if statistics and site.tap in fetched and worker.method.calibrates_on == "source":
         statistics = statistics.divided(fetched[site.tap])
-    matrix = Matrix([(names.module(linear), linear.rows) for linear in site.linears], worker.plan.execution.tokens)
-    feeds_softmax = torch.cat([torch.full([one.rows], bool(_QUERY_OR_KEY.search(one.name))) for one in site.linears])
-    builder = PartBuilder(worker, layer)
-    builder.add_rounded([matrix], weight[None], statistics, feeds_softmax.to(worker.device))
+
+    def folded(key: str) -> Tensor:
+        return folds.folded(key, worker.source_tensor(layer, key), structure, fetched)
+
+    if linears := site.linears:
+        matrix = Matrix([(names.module(linear), linear.rows) for linear in linears], worker.plan.execution.tokens)
+        weight = torch.cat([folded(linear.key) for linear in linears])
+        feeds_softmax = torch.cat([torch.full([one.rows], bool(_QUERY_OR_KEY.search(one.name))) for one in linears])
+        builder.add_rounded([matrix], weight[None], statistics, feeds_softmax.to(worker.device))
+    if statistics and (refit := worker.method.refit):
+        for key in site.routers:
+            builder.add_float(names.keys[key], refit(folded(key)[None], statistics)[0])
     return builder.finish(site.tap)
 
 

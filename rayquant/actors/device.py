@@ -4,12 +4,13 @@ import platform
 import resource
 import sys
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
-from rayquant import __version__
 from rayquant.kernels.products import fast_dtype
 from rayquant.plan import Hardware
+from rayquant.version import __version__
 
 
 def claim(threads: int, has_gpu: bool) -> torch.device:
@@ -17,8 +18,14 @@ def claim(threads: int, has_gpu: bool) -> torch.device:
     torch.set_num_threads(threads)
     if not (has_gpu and torch.cuda.is_available()):
         return torch.device("cpu")
-    torch.backends.cuda.matmul.allow_tf32 = True
     return torch.device("cuda", 0)
+
+
+def allow_fast_products(compute_dtype: torch.dtype) -> None:
+    """A 16-bit model's statistics are no finer than this. On AMD processors it swaps MKL for oneDNN, twice as fast."""
+    backends: Any = torch.backends
+    backends.cuda.matmul.fp32_precision = "ieee" if compute_dtype == torch.float32 else "tf32"
+    backends.mkldnn.matmul.fp32_precision = "bf16" if compute_dtype == torch.bfloat16 else "ieee"
 
 
 def describe(device: torch.device) -> Hardware:

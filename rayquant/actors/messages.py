@@ -1,10 +1,12 @@
 """What the driver and the actors say to each other. Tensors travel only as references."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rayquant.events import LinearRecord
 from rayquant.formats.tensor_files import Entry, Part
+from rayquant.models.structure import ModelNames
 from rayquant.plan import Plan
 from rayquant.storage import Folder
 
@@ -32,19 +34,28 @@ class Outcome(NamedTuple, Generic[Value]):
 
 
 @dataclass(frozen=True)
+class StoredModel:
+    folder: Folder
+    entries: dict[str, Entry]
+    quantization: dict[str, Any] | None
+    names: ModelNames
+
+
+@dataclass(frozen=True)
 class Assignment:
     """The job, as every actor is told it once."""
 
     plan: Plan
-    source: Folder
     config: dict[str, Any]
-    entries: dict[str, Entry]
+    source: StoredModel
+    ours: StoredModel
+    """What parts are laid over: the source again, or the checkpoint to evaluate."""
     work: Folder
 
 
 @dataclass(frozen=True)
 class Weights:
-    """One layer of the source, or with `parts`, of the model being made: the source overlaid with those files."""
+    """One layer of the source, or with `parts`, of our model overlaid with those files."""
 
     layer: int
     parts: tuple[Part, ...] | None = None
@@ -59,9 +70,40 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class GroupInputs:
+    """What the task of one group of experts works from."""
+
+    ids: range
+    tokens: list[int]
+    """Routed to each of them."""
+    rows: Sequence[Stored[Any]]
+    """From each lane."""
+    held_out: Stored[Any] | None
+    scales: Stored[Any] | None
+    """On the input that all experts share."""
+    pooled: Sequence[Stored[Any]]
+    """That input's statistics, from each lane."""
+
+
+@dataclass(frozen=True)
 class Solved:
     part: Part
     records: tuple[LinearRecord, ...] = ()
+
+
+class LayerSums(NamedTuple):
+    tokens: int
+    error: float
+    slots: int
+    agreeing: int
+
+
+class ScoreSums(NamedTuple):
+    predictions: int
+    kl: float
+    loss: float
+    source_loss: float
+    agreeing: float
 
 
 def layer_folder(layer: int) -> str:

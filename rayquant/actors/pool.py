@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from rayquant.settings import ClusterSettings
 Receipt = TypeVar("Receipt")
 
 _MOST_DEFAULT_THREADS = 8
-_START_SECONDS = 300
+_START_SECONDS = 180
 # Without these, glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
@@ -128,7 +128,7 @@ def open_pool(settings: ClusterSettings, earlier_threads: int | None = None) -> 
 
         from rayquant.actors.actor import Actor
 
-        placement = place([node["Resources"] for node in ray.nodes() if node["Alive"]], settings.workers, threads)
+        placement = _place_on_cluster(settings.workers, threads)
         variables = {"OMP_NUM_THREADS": str(threads), **_ALLOCATOR}
         if placement.cpus < threads and not placement.gpus:
             variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
@@ -140,6 +140,19 @@ def open_pool(settings: ClusterSettings, earlier_threads: int | None = None) -> 
         finally:
             for actor in actors:
                 ray.kill(actor)
+
+
+def _place_on_cluster(workers: int | None, threads: int) -> Placement:
+    """On what is free. If that is too little, on everything, for which the actors then wait."""
+    import ray
+    from ray._private.state import available_resources_per_node
+
+    whole = place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, threads)
+    with suppress(RayquantError):
+        free = place(list(available_resources_per_node().values()), workers, threads)
+        if free.gpus == whole.gpus:
+            return free
+    return whole
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from rayquant.errors import RayquantError
 from rayquant.events import LinearRecord
 from rayquant.formats.checkpoint import is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
+from rayquant.kernels.quantized import Quantized
 from rayquant.methods.error import relative_error
 from rayquant.methods.problem import Problem, Solution
 from rayquant.methods.rtn import round_plainly
@@ -22,8 +25,19 @@ class Matrix:
     """One matrix of a batch: the linears that it stacks, as module name and number of rows."""
 
     modules: Sequence[tuple[str, int]]
-    tokens: int = 0
+    tokens: int
     expert: int | None = None
+
+    def row_ranges(self) -> list[tuple[str, slice]]:
+        stops = accumulate(rows for _, rows in self.modules)
+        return [(module, slice(stop - rows, stop)) for (module, rows), stop in zip(self.modules, stops, strict=True)]
+
+
+class Rounded(NamedTuple):
+    values: Tensor
+    """As a loader will give them."""
+    packed: Quantized | None
+    """None with rounding switched off."""
 
 
 @dataclass
@@ -41,28 +55,30 @@ class PartBuilder:
         weight: Tensor,
         statistics: Statistics | None,
         feeds_softmax: Tensor | None = None,
-    ) -> Tensor:
-        """Round `weight` [B, N, K] with the job's method. Returns the weights as a loader will give them."""
-        worker, recipe = self.worker, self.worker.recipe
-        solution = self._solve(matrices, weight, statistics, feeds_softmax) if recipe.rounding else None
-        stored = solution.weight.dequantize(worker.model_dtype) if solution else weight.to(worker.model_dtype)
-        start = 0
-        for position, (_, count) in enumerate(matrices[0].modules):
-            rows, start = slice(start, start + count), start + count
-            errors = relative_error(weight[:, rows], stored[:, rows], statistics.gram if statistics else None)
-            for index, matrix in enumerate(matrices):
-                module = matrix.modules[position][0]
+    ) -> Rounded:
+        """Round `weight` [B, N, K] with the job's method."""
+        worker = self.worker
+        if worker.method.refit and statistics:
+            weight = worker.method.refit(weight, statistics)
+        solution = self._solve(matrices, weight, statistics, feeds_softmax) if worker.recipe.rounding else None
+        values = solution.weight.dequantize(worker.model_dtype) if solution else weight.to(worker.model_dtype)
+        gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
+        errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
+        for index, matrix in enumerate(matrices):
+            for (module, rows), error in zip(matrix.row_ranges(), errors, strict=True):
                 if solution:
-                    leaves = FORMATS[recipe.format].encode(solution.weight[index, rows], recipe.scheme)
+                    self.add_packed(module, solution.weight[index, rows])
                 else:
-                    leaves = {"weight": stored[index, rows]}
-                self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
-                kept = int(statistics.tokens[index]) if statistics else 0
+                    self.add_float(f"{module}.weight", values[index, rows])
                 fallback = solution.fallbacks[index] if solution else ""
                 self.records.append(
-                    LinearRecord(self.layer, module, matrix.expert, errors[index], matrix.tokens, kept, fallback)
+                    LinearRecord(self.layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallback)
                 )
-        return stored.to(worker.skeleton.dtype)
+        return Rounded(values.to(worker.skeleton.dtype), solution.weight if solution else None)
+
+    def add_packed(self, module: str, weight: Quantized) -> None:
+        leaves = FORMATS[self.worker.recipe.format].encode(weight, self.worker.recipe.scheme)
+        self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
 
     def add_float(self, key: str, tensor: Tensor) -> None:
         """Replace a tensor of the source, in its dtype, or add one in the model's."""
@@ -90,4 +106,6 @@ class PartBuilder:
 
 
 def is_starved(worker: Worker, matrix: Matrix) -> bool:
-    return matrix.expert is not None and matrix.tokens < worker.recipe.min_expert_tokens
+    """With both streams, an expert has the layer's pooled statistics to go by, however few its own tokens."""
+    has_prior = worker.method.calibrates_on == "both"
+    return matrix.expert is not None and not has_prior and matrix.tokens < worker.recipe.min_expert_tokens

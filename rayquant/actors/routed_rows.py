@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,40 +12,60 @@ from rayquant.methods.sampling import spread_indices
 from rayquant.models.experts import ExpertCall
 from rayquant.models.layer_run import joined
 
+ANY_EXPERT = -1
+"""Marks slots of tokens taken whatever their routing, which stand in for those that calibration did not show."""
+
+
+class ExpertRows(NamedTuple):
+    """One expert's rows. With a single stream, `source_inputs` are the `inputs` and nothing is `lost`."""
+
+    gates: Tensor
+    """[rows, 1]"""
+    inputs: Tensor
+    source_inputs: Tensor
+    lost: Tensor | None = None
+    """What the layer's output lacks, over the sum of the token's squared routing weights."""
+
 
 @dataclass(frozen=True)
 class RoutedRows:
     """A token is held once, however many of the group's experts it goes to. A slot is one token for one expert."""
 
-    inputs: Tensor
-    """[tokens, H]"""
+    matrices: tuple[Tensor, ...]
+    """[tokens, H] each, in the order of `ExpertRows`."""
     slot_tokens: Tensor
     slot_experts: Tensor
     slot_gates: Tensor
 
     @classmethod
-    def cut(cls, call: ExpertCall, group: range, most_per_expert: int) -> "RoutedRows":
-        tokens, experts, gates = [], [], []
+    def cut(cls, call: ExpertCall, extras: Sequence[Tensor], group: range, cap: int, unrouted: int) -> "RoutedRows":
+        """At most `cap` tokens for each expert, and `unrouted` for any."""
+        tokens = [spread_indices(len(call.hidden), unrouted, call.hidden.device)]
+        experts = [torch.full_like(tokens[0], ANY_EXPERT)]
+        gates = [call.gates.float().square().mean().sqrt().expand(len(tokens[0]))]
         for expert in group:
             routed, weights = call.routed_to(expert)
-            kept = spread_indices(len(routed), most_per_expert, routed.device)
+            kept = spread_indices(len(routed), cap, routed.device)
             tokens.append(routed[kept])
             experts.append(torch.full_like(kept, expert))
             gates.append(weights[kept])
         distinct, slot_tokens = torch.cat(tokens).unique(return_inverse=True)
-        return cls(call.hidden.index_select(0, distinct), slot_tokens, torch.cat(experts), torch.cat(gates))
+        matrices = tuple(matrix.index_select(0, distinct) for matrix in (call.hidden, *extras))
+        return cls(matrices, slot_tokens, torch.cat(experts), torch.cat(gates))
 
     @classmethod
     def join(cls, parts: Sequence["RoutedRows"]) -> "RoutedRows":
-        offsets = accumulate((len(part.inputs) for part in parts), initial=0)
+        offsets = accumulate((len(part.matrices[0]) for part in parts), initial=0)
         return cls(
-            joined([part.inputs for part in parts]),
+            tuple(map(joined, zip(*(part.matrices for part in parts), strict=True))),
             joined([part.slot_tokens + offset for part, offset in zip(parts, offsets, strict=False)]),
             joined([part.slot_experts for part in parts]),
             joined([part.slot_gates for part in parts]),
         )
 
-    def of(self, expert: int) -> tuple[Tensor, Tensor]:
-        """The expert's inputs [rows, H], in the order of the shards, and their routing weights [rows, 1]."""
+    def of(self, expert: int) -> ExpertRows:
+        """In the order of the shards."""
         slots = (self.slot_experts == expert).nonzero().flatten()
-        return self.inputs.index_select(0, self.slot_tokens[slots]), self.slot_gates[slots, None].to(self.inputs.dtype)
+        tokens, gates = self.slot_tokens[slots], self.slot_gates[slots, None].to(self.matrices[0].dtype)
+        inputs, *extras = (matrix.index_select(0, tokens) for matrix in self.matrices)
+        return ExpertRows(gates, inputs, *(extras or [inputs]))

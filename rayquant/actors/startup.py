@@ -9,16 +9,21 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
+import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
+from rayquant.actors import watchdog
 from rayquant.errors import RayquantError, first_line
 
 LOOPBACK = "127.0.0.1"
@@ -42,9 +47,20 @@ def ray_session(address: str | None, cpus: int) -> Iterator[None]:
         if address not in (None, "auto", connected := sys.modules["ray"].get_runtime_context().gcs_address):
             raise RayquantError(f"This process is connected to Ray at {connected}, so it cannot join {address}.")
         yield
-    else:
-        with _joined(address) if address not in (None, "local") else _embedded(cpus):
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with _joined(address) if address and address != "local" else _embedded(cpus):
+            # In place of Ray's own handler, so that SIGTERM ends a job as Ctrl-C does.
+            _handle_termination(signal.default_int_handler)
             yield
+    finally:
+        _handle_termination(handler)
+
+
+def _handle_termination(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -84,11 +100,11 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _embedded(cpus: int) -> Iterator[None]:
-    with loopback_environment() as scratch, ExitStack() as cleanup:
+    with loopback_environment() as scratch, ExitStack() as watchdogs, ExitStack() as cleanup:
         import ray
 
         real_home = str(Path.home())
-        cleanup.callback(_shut_down, scratch)
+        cleanup.callback(ray.shutdown)
         with environment({"HOME": str(scratch)}):
             ray.init(
                 address="local",
@@ -99,22 +115,20 @@ def _embedded(cpus: int) -> Iterator[None]:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )
+        # Leaving its context closes its pipe and waits for it.
+        watchdogs.enter_context(_start_watchdog(scratch))
         yield
 
 
-def _shut_down(scratch: Path) -> None:
-    """Stop our Ray, and wait for all its processes: `ray.shutdown` leaves the ones that it did not start itself."""
-    import ray
-
+def _start_watchdog(scratch: Path) -> subprocess.Popen[bytes]:
+    """Our Ray's processes are those below this one that name its scratch folder, and theirs."""
     ours = []
-    for process in psutil.Process().children(recursive=True):
+    for process in psutil.Process().children():
         with suppress(psutil.Error):
             if any(str(scratch) in argument for argument in process.cmdline()):
                 ours += [process, *process.children(recursive=True)]
-    ray.shutdown()
-    for process in ours:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    command = [sys.executable, "-P", watchdog.__file__, str(scratch), *(str(process.pid) for process in ours)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from rayquant.actors.messages import Lane, Outcome, Weights
 from rayquant.actors.worker import Activations, Batch, LaneRun, Worker
@@ -11,15 +12,19 @@ from rayquant.formats.checkpoint import is_finite
 from rayquant.formats.tensor_files import Part
 from rayquant.models.experts import expert_sums
 from rayquant.models.patching import hidden_states
+from rayquant.models.skeleton import installed
 
 
 def embed(worker: Worker, shards: list[list[Row]]) -> Outcome[None]:
-    """`shards` holds the ids of each batch, [rows, length]."""
-    skeleton, keys = worker.skeleton, worker.plan.names.outer
-    with worker.reader.borrowed(worker.source, keys, skeleton.embedding_name):
-        ids = [[torch.tensor(batch, device=worker.device) for batch in shard] for shard in shards]
-        activations = [[Batch(batch, skeleton.embed(batch)) for batch in shard] for shard in ids]
-    return Outcome(None, (_checked(activations),))
+    """The source's embeddings and our model's. `shards` holds the ids of each batch, [rows, length]."""
+    skeleton = worker.skeleton
+    ids = [[torch.tensor(batch, device=worker.device) for batch in shard] for shard in shards]
+
+    def embedded(tensors: dict[str, Tensor]) -> Activations:
+        with installed(skeleton.model, tensors):
+            return _checked([[Batch(batch, skeleton.embed(batch)) for batch in shard] for shard in ids])
+
+    return Outcome(None, tuple(map(embedded, worker.outer_tensors(skeleton.head_name))))
 
 
 def advance(worker: Worker, weights: Weights, lane: Lane) -> Outcome[None]:

@@ -22,7 +22,11 @@ def register(device: torch.device) -> None:
 
 
 def _seal(tensor: Tensor) -> Envelope:
-    return tensor.detach().contiguous().cpu().view(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape
+    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if raw.is_cuda:
+        # Pinned, which is also memory that torch keeps: fresh pages would cost more than the transfer.
+        raw = torch.empty(raw.shape, dtype=torch.uint8, pin_memory=True).copy_(raw)
+    return raw.numpy(), tensor.dtype, tensor.shape
 
 
 def _open(envelope: Envelope) -> Tensor:

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,11 @@ _OTHER_DATA_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".b
 _LEAST_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN = 4 << 20, 8
 
 
+class Rows(NamedTuple):
+    calibration: list[Row]
+    checks: list[Row]
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """What reading data needs to know about the model."""
@@ -33,31 +38,37 @@ class Vocabulary:
     encode: Callable[[str, bool], list[int]]
     """Text, and whether to add the tokenizer's special tokens."""
 
+    def row_length(self, asked: int | None, default: int) -> int:
+        if asked and self.context_length and asked > self.context_length:
+            raise RayquantError(f"seq_len is {asked}, and the model's context holds {self.context_length} tokens.")
+        return asked or min(default, self.context_length or default)
+
 
 def check_file(path: Path) -> None:
-    if not path.is_file():
-        raise RayquantError(f"The data file {path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if not path.exists() or path.is_dir():
+        raise RayquantError(f"The data file {path} {'is a folder' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() in _OTHER_DATA_SUFFIXES:
         raise RayquantError(f"{path} is a {path.suffix} file, and only plain text and JSON Lines are read.")
-    if not path.stat().st_size:
+    if path.is_file() and not path.stat().st_size:
         raise RayquantError(f"{path} is empty.")
 
 
-def read_rows(path: Path, vocabulary: Vocabulary, samples: int, seq_len: int | None) -> list[Row]:
-    """Up to `samples` rows: the first of a JSON Lines file, or evenly spaced windows of a text."""
-    if seq_len and vocabulary.context_length and seq_len > vocabulary.context_length:
-        raise RayquantError(f"seq_len is {seq_len}, and the model's context holds {vocabulary.context_length} tokens.")
+def read_rows(path: Path, vocabulary: Vocabulary, samples: int, seq_len: int | None, spare: int = 0) -> Rows:
+    """Up to `samples` rows, the first of a JSON Lines file or evenly spaced windows of a text, and `spare` others."""
+    length = vocabulary.row_length(seq_len, DEFAULT_TEXT_LENGTH)
     with _opened(path) as file:
         if path.suffix.lower() in _JSON_LINES_SUFFIXES:
-            rows = list(islice(_json_rows(file, path, vocabulary, seq_len), samples))
+            rows = list(islice(_json_rows(file, path, vocabulary, length, seq_len), samples + spare))
+            found = Rows(rows[:samples], rows[samples:])
         else:
-            rows = _text_rows(file, path, vocabulary, samples, _text_length(vocabulary, seq_len))
-    if not rows:
+            text = file.read(max(_LEAST_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * samples * length))
+            found = _windows(_text_ids(text, path, vocabulary), length, samples, spare)
+    if not found.calibration:
         raise RayquantError(f"{path} holds no tokens.")
-    return rows
+    return found
 
 
-def digest(rows: list[Row]) -> str:
+def digest(rows: Sequence[Row]) -> str:
     return hashlib.sha256(b"".join(len(row).to_bytes(8, "little") + row.tobytes() for row in rows)).hexdigest()
 
 
@@ -70,22 +81,31 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise RayquantError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
 
 
-def _text_length(vocabulary: Vocabulary, seq_len: int | None) -> int:
-    return seq_len or min(DEFAULT_TEXT_LENGTH, vocabulary.context_length or DEFAULT_TEXT_LENGTH)
-
-
-def _text_rows(file: TextIO, path: Path, vocabulary: Vocabulary, samples: int, length: int) -> list[Row]:
-    text = file.read(max(_LEAST_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * samples * length))
+def _text_ids(text: str, path: Path, vocabulary: Vocabulary) -> Row:
     if "\0" in text:
         raise RayquantError(f"{path} is not UTF-8 text; save it as UTF-8.")
-    rows = _split(_checked(vocabulary.encode(text, False) if text.strip() else [], vocabulary, str(path)), length)
-    if len(rows) <= samples:
-        return rows
-    whole = sum(len(row) == length for row in rows)
-    return [rows[index * (whole - 1) // max(1, samples - 1)] for index in range(samples)]
+    return _checked(vocabulary.encode(text, False) if text.strip() else [], vocabulary, str(path))
 
 
-def _json_rows(file: TextIO, path: Path, vocabulary: Vocabulary, seq_len: int | None) -> Iterator[Row]:
+def _windows(ids: Row, length: int, samples: int, spare: int) -> Rows:
+    """The short last window counts only if the whole ones are too few."""
+    windows = _split(ids, length)
+    chosen = _evenly_spaced(range(len(windows) if len(windows) <= samples else len(ids) // length), samples)
+    others = _evenly_spaced(sorted(set(range(len(windows))) - set(chosen)), spare)
+    return Rows([windows[index] for index in chosen], [windows[index] for index in others])
+
+
+def _evenly_spaced(values: Sequence[int], count: int) -> list[int]:
+    # torch's own rounding, so that other tools which space their windows this way get the same ones.
+    import torch
+
+    places = torch.linspace(0, len(values) - 1, min(count, len(values))).long().tolist()
+    return list(values) if count >= len(values) else [values[place] for place in places]
+
+
+def _json_rows(
+    file: TextIO, path: Path, vocabulary: Vocabulary, text_length: int, seq_len: int | None
+) -> Iterator[Row]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
         place = f"{path}, line {number},"
         if len(line) == MAX_LINE_CHARACTERS:
@@ -101,8 +121,11 @@ def _json_rows(file: TextIO, path: Path, vocabulary: Vocabulary, seq_len: int | 
             ids = _checked(_without_padding(fields, place), vocabulary, place)
             yield from _split(ids, seq_len or vocabulary.context_length or max(1, len(ids)))
         elif isinstance(text := fields.get("text"), str):
-            ids = _checked(vocabulary.encode(text, True) if text.strip() else [], vocabulary, place)
-            yield from _split(ids, _text_length(vocabulary, seq_len))
+            if not text.isascii() and text.encode(errors="replace").decode() != text:
+                raise RayquantError(f"{place} has half of a surrogate pair in its text.")
+            yield from _split(
+                _checked(vocabulary.encode(text, True) if text.strip() else [], vocabulary, place), text_length
+            )
         else:
             raise RayquantError(f"{place} is not an object with a 'text' string or an 'input_ids' list.")
 

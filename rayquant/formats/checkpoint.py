@@ -11,6 +11,7 @@ from torch import Tensor
 from rayquant.errors import RayquantError
 from rayquant.formats.registry import FORMATS
 from rayquant.formats.tensor_files import DTYPES, Entry
+from rayquant.kernels.quantized import Quantized
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class Checkpoint:
         """The tensor, or its `index`-th slice. Floats are given in `dtype`, and are finite."""
         module, _, leaf = key.rpartition(".")
         if leaf == "weight" and self.is_packed(module):
-            tensor = self._decode(module, device, dtype)
+            tensor = self.read_packed(module, device).dequantize(dtype)
         else:
             entry = self.entries[key]
-            tensor = read_tensor(entry if index is None else _slice_of(entry, index)).to(device)
+            tensor = read_tensor(entry if index is None else _slice_of(entry, index), device)
         if not tensor.is_floating_point():
             return tensor
         tensor = tensor.to(dtype)
@@ -57,13 +58,13 @@ class Checkpoint:
             raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
         return tensor
 
-    def _decode(self, module: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read_packed(self, module: str, device: torch.device) -> Quantized:
         assert self.quantization
         layout = FORMATS[self.quantization["quant_method"]]
         stored = {leaf: self.entries.get(f"{module}.{leaf}") for leaf in layout.TENSORS}
-        tensors = {leaf: read_tensor(entry).to(device) for leaf, entry in stored.items() if entry}
+        tensors = {leaf: read_tensor(entry, device) for leaf, entry in stored.items() if entry}
         try:
-            return layout.decode(tensors, self.quantization).dequantize(dtype)
+            return layout.decode(tensors, self.quantization)
         except KeyError as error:
             raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
         except RayquantError as error:
@@ -75,14 +76,14 @@ def torch_dtype(entry: Entry) -> torch.dtype:
     return dtype
 
 
-def read_tensor(entry: Entry) -> Tensor:
+def read_tensor(entry: Entry, device: torch.device) -> Tensor:
     # Read, not mapped: mapped pages would count as this process's memory until the whole model had.
-    raw = torch.empty(entry.nbytes, dtype=torch.uint8)
+    raw = torch.empty(entry.nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
     with entry.folder.open(entry.file) as file:
         file.seek(entry.offset)
         if file.readinto(raw.numpy()) != entry.nbytes:
             raise RayquantError(f"{entry.folder / entry.file} is truncated.")
-    return raw.view(torch_dtype(entry)).view(entry.shape)
+    return raw.to(device, non_blocking=True).view(torch_dtype(entry)).view(entry.shape)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels.columns import take_rows
-
 _LEAST_RAISED_DAMPING = 0.01
 _ATTEMPTS = 4
 
@@ -14,8 +12,8 @@ _ATTEMPTS = 4
 class Factor(NamedTuple):
     lower: Tensor
     """L, with L Lᵀ the damped matrix. The identity where no damping helped."""
-    damping: list[float | None]
-    """What each matrix needed, or None where no damping helped."""
+    fallbacks: list[str]
+    """For each matrix, what it took beyond the damping that was asked for, or ''."""
 
 
 def damping_diagonal(energy: Tensor, damping: Tensor | float) -> Tensor:
@@ -28,31 +26,38 @@ def damping_diagonal(energy: Tensor, damping: Tensor | float) -> Tensor:
     return damping * (energy + floor)
 
 
-def permuted(gram: Tensor, order: Tensor) -> Tensor:
-    return take_rows(gram, order).gather(2, order[:, None].expand_as(gram))
+def damped(gram: Tensor, damping: Tensor) -> Tensor:
+    """A copy, under `damping` [B, 1]."""
+    result = gram.clone()
+    diagonal = result.diagonal(dim1=1, dim2=2)
+    diagonal += damping_diagonal(diagonal, damping)
+    return result
 
 
 def factorise(gram: Tensor, damping: Tensor) -> Factor:
-    """Cholesky factors under `damping` [B], which rises tenfold for each matrix until it has one."""
+    """Cholesky factors under `damping` [B, 1], which rises tenfold for each matrix until it has one."""
     lower, failed = _attempt(gram, damping)
-    needed: list[float | None] = damping.tolist()
+    fallbacks = [""] * len(gram)
     for index in failed.nonzero().flatten().tolist():
         raised = damping[index, None]
         for _ in range(_ATTEMPTS):
             raised = (10 * raised).clamp(min=_LEAST_RAISED_DAMPING)
             retried, failed_again = _attempt(gram[index, None], raised)
             if not failed_again:
-                lower[index], needed[index] = retried[0], raised.item()
+                lower[index], fallbacks[index] = retried[0], f"more damping: {raised.item():.2g}"
                 break
         else:
-            lower[index], needed[index] = torch.eye(gram.shape[-1], device=gram.device), None
-    return Factor(lower, needed)
+            lower[index] = torch.eye(gram.shape[-1], device=gram.device)
+            fallbacks[index] = "plain rounding: no damping gave a factorisation"
+    return Factor(lower, fallbacks)
+
+
+def as_feedback(matrix: Tensor) -> Tensor:
+    """Divide each row by its diagonal entry, in place."""
+    return matrix.div_(matrix.diagonal(dim1=1, dim2=2).clone()[..., None])
 
 
 def _attempt(gram: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
-    damped = gram.clone()
-    diagonal = damped.diagonal(dim1=1, dim2=2)
-    diagonal += damping_diagonal(diagonal, damping[:, None])
     # The transpose is the same matrix, already in the column-major order that LAPACK works in.
-    lower, info = torch.linalg.cholesky_ex(damped.mT)
+    lower, info = torch.linalg.cholesky_ex(damped(gram, damping).mT)
     return lower, (info != 0) | ~lower.diagonal(dim1=1, dim2=2).isfinite().all(-1)

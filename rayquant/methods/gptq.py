@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels.columns import ColumnSolver
-from rayquant.kernels.factor import damping_diagonal, factorise, permuted
+from rayquant.kernels.factor import as_feedback, damping_diagonal, factorise
 from rayquant.kernels.grid import Grid, grouped, search_grid, stack_grids
+from rayquant.kernels.layout import permuted
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Problem, Solution
 
@@ -26,16 +27,14 @@ _SHRINKS = {
 
 def solve(problem: Problem) -> Solution:
     energy = problem.statistics.energy
-    energy = energy + damping_diagonal(energy, problem.damping)
+    damping = torch.full_like(energy[:, :1], problem.damping)
+    energy = energy + damping_diagonal(energy, damping)
     weakest_first = energy.argsort(dim=-1, stable=True)
-    damping = energy.new_full(energy.shape[:1], problem.damping)
     factor = factorise(permuted(problem.statistics.gram, weakest_first), damping)
-    grid = weighted_grid(problem.weight, energy, problem.scheme)
-    solver = ColumnSolver(problem.weight, grid, weakest_first.flip(-1), problem.scheme)
-    feedback = factor.lower.mT.flip(1, 2)
-    solver.sweep(feedback.div_(feedback.diagonal(dim1=1, dim2=2).clone()[..., None]))
-    asked = damping[0].item()
-    return Solution(solver.result(), [_fallback(needed, asked) for needed in factor.damping])
+    solver = ColumnSolver(problem.weight, weakest_first.flip(-1), problem.scheme)
+    solver.use_grid(weighted_grid(problem.weight, energy, problem.scheme))
+    solver.sweep(as_feedback(factor.lower.mT.flip(1, 2)))
+    return Solution(solver.result(), factor.fallbacks)
 
 
 def weighted_grid(weight: Tensor, energy: Tensor, scheme: Scheme) -> Grid:
@@ -51,9 +50,3 @@ def weighted_grid(weight: Tensor, energy: Tensor, scheme: Scheme) -> Grid:
 def _weighted_loss(amplitude: Tensor, error: Tensor) -> Tensor:
     loss: Tensor = torch.linalg.vector_norm(error.mul_(amplitude), dim=-1)
     return loss
-
-
-def _fallback(needed: float | None, asked: float) -> str:
-    if needed is None:
-        return "plain rounding: no damping gave a factorisation"
-    return "" if needed == asked else f"damping raised to {needed:.2g}"

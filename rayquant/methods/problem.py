@@ -37,9 +37,13 @@ Tie = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Method:
-    calibrates_on: Literal["nothing", "source", "quantized"]
+    calibrates_on: Literal["nothing", "source", "quantized", "both"]
     """Whose activations it needs. The source model's let different layers be solved at the same time."""
     solve: Callable[[Problem], Solution] | None = None
     """None for plain rounding."""
     channel_scales: Callable[[Problem, Tie], Tensor] | None = None
     """Chooses scales [B, K] for the columns, which are folded into the layer before anything is rounded."""
+    refit: Callable[[Tensor, Statistics], Tensor] | None = None
+    """Moves float weights [B, N, K] toward the source's outputs: routers for good, the others before rounding."""
+    trains: bool = False
+    """Whether scales and codes are then trained against the source's outputs."""

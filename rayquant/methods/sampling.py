@@ -9,8 +9,8 @@ def spread_indices(length: int, count: int, device: torch.device) -> Tensor:
 
     The place within the stretch varies, since a fixed stride would hit the same channel of every attention head.
     """
-    if count >= length:
-        return torch.arange(length, device=device)
+    if not 0 < count < length:
+        return torch.arange(min(count, length), device=device)
     bounds = torch.arange(count + 1) * length // count
     offsets = (torch.arange(count, dtype=torch.float64) * _GOLDEN_RATIO % 1 * bounds.diff()).long()
     return (bounds[:-1] + offsets).to(device)

@@ -1,4 +1,6 @@
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from rayquant.kernels import products
 
 @dataclass(frozen=True)
 class Statistics:
-    """Sums over the tokens that reached each of a batch of B matrices with K columns."""
+    """Sums over the tokens that reached each of a batch of B matrices with N rows and K columns."""
 
     gram: Tensor
     """[B, K, K]: H = XᵀX, so that a change ΔW of the weights costs tr(ΔW H ΔWᵀ) in the output."""
@@ -16,29 +18,51 @@ class Statistics:
     """[B, K]: Σ|x|."""
     tokens: Tensor
     """[B]"""
+    input_drift: Tensor | None = None
+    """[B, K, K]: (Xs - X)ᵀX, where the source model has the inputs Xs."""
+    output_drift: Tensor | None = None
+    """[B, N, K]: RᵀX, where the outputs should also make up for R, which the residual stream has lost so far."""
 
     @classmethod
-    def of(cls, inputs: Tensor) -> "Statistics":
-        """For one matrix, from its inputs [tokens, K]."""
+    def of(cls, inputs: Tensor, source_inputs: Tensor | None = None, lost: Tensor | None = None) -> "Statistics":
+        """For one matrix, from a row for each token."""
+        difference = None if source_inputs is None else (source_inputs - inputs).to(inputs.dtype)
+        drifts = (None if left is None else products.cross(left, inputs)[None] for left in (difference, lost))
         magnitude = inputs.abs().sum(0, dtype=torch.float32)
-        return cls(products.gram(inputs)[None], magnitude[None], torch.tensor([len(inputs)]))
+        tokens = torch.full([1], len(inputs), device=inputs.device)
+        return cls(products.gram(inputs)[None], magnitude[None], tokens, *drifts)
 
     @classmethod
-    def stack(cls, parts: list["Statistics"]) -> "Statistics":
-        return cls(*(torch.cat(tensors) for tensors in zip(*(vars(part).values() for part in parts), strict=True)))
+    def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":
+        return cls._combined(parts, torch.cat)
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(self.gram + other.gram, self.magnitude + other.magnitude, self.tokens + other.tokens)
-
-    def __getitem__(self, batch: slice | list[int]) -> "Statistics":
-        return Statistics(self.gram[batch], self.magnitude[batch], self.tokens[batch])
+        return self._combined((self, other), lambda pair: pair[0] + pair[1])
 
     @property
     def energy(self) -> Tensor:
         """[B, K]: Σx²."""
         return self.gram.diagonal(dim1=1, dim2=2)
 
+    def pull(self, weight: Tensor) -> Tensor:
+        """[B, N, K]: what `weight` leaves missing from the source's outputs, times the inputs."""
+        assert self.input_drift is not None
+        pull = weight @ self.input_drift
+        return pull if self.output_drift is None else pull.add_(self.output_drift)
+
     def divided(self, scales: Tensor) -> "Statistics":
         """The statistics of `x / scales`, for scales [K] or [B, K]."""
-        gram = (self.gram / scales[..., None]).div_(scales[..., None, :])
-        return Statistics(gram, self.magnitude / scales, self.tokens)
+        rows, columns = scales[..., None], scales[..., None, :]
+        return Statistics(
+            (self.gram / rows).div_(columns),
+            self.magnitude / scales,
+            self.tokens,
+            None if self.input_drift is None else (self.input_drift / rows).div_(columns),
+            None if self.output_drift is None else self.output_drift / columns,
+        )
+
+    @classmethod
+    def _combined(cls, parts: Sequence["Statistics"], combine: Callable[[Any], Tensor]) -> "Statistics":
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        values: list[Any] = [None if tensors[0] is None else combine(tensors) for tensors in fields]
+        return cls(*values)

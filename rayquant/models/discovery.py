@@ -14,6 +14,7 @@ from rayquant.models.layer_run import Layer, ShardRun
 from rayquant.models.miniature import Miniature, shrunken_configs, signature
 from rayquant.models.patching import hidden_states
 from rayquant.models.probe import Probe, Visit, agree, same_values
+from rayquant.models.residual_search import find_expert_gain, find_residual
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import Experts, LayerStructure, Linear, Site, Tail
 
@@ -95,7 +96,12 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any) -> LayerStruc
     sites.sort(key=lambda site: order.index(site.tap))
     for index, site in enumerate(sites):
         earlier = next((other for other in reversed(sites[:index]) if _share_a_block(other, site)), None)
-        sites[index] = replace(site, fold=find_fold(probe, site, earlier, experts, config), tail=_tail_of(probe, site))
+        sites[index] = replace(
+            site,
+            fold=find_fold(probe, site, earlier, experts, config),
+            tail=_tail_of(probe, site),
+            residual=find_residual(probe, site),
+        )
     reusable = [
         name
         for name, visit in probe.visits.items()
@@ -103,7 +109,11 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any) -> LayerStruc
         and not (experts and f"{experts.module}.".startswith(f"{name}."))
     ]
     if experts:
-        experts = replace(experts, folds=expert_scales_fold(_all_experts(probe.layer, experts)))
+        experts = replace(
+            experts,
+            folds=expert_scales_fold(_all_experts(probe.layer, experts)),
+            residual_gain=find_expert_gain(probe, experts),
+        )
     skipped = tuple(name for name in linears if name not in observable)
     return LayerStructure(tuple(sites), experts, tuple(reusable), skipped)
 

@@ -75,14 +75,20 @@ class ExpertGroup:
         bias = None if self.down_bias is None else self.down_bias[index]
         return linear(self.activations(index, inputs), self.down[index], bias)
 
-    def float(self) -> "ExpertGroup":
-        return replace(self, first=self.first.float(), down=self.down.float())
+    def select(self, index: int) -> "ExpertGroup":
+        one = slice(index, index + 1)
+        biases = (None if bias is None else bias[one] for bias in (self.first_bias, self.down_bias))
+        return ExpertGroup(self.module, self.ids[one], self.first[one], self.down[one], *biases)
 
-    def with_down_scales(self, scales: Tensor) -> "ExpertGroup":
-        """The same function, with `scales` [E, I] on down's columns and their inverses on up's rows."""
-        divisors = torch.cat([torch.ones_like(scales), scales], -1) if self.module.has_gate else scales
+    def rescaled(self, input_scales: Tensor | None, down_scales: Tensor) -> "ExpertGroup":
+        """In float32, for inputs divided by `input_scales` [H], and with `down_scales` [E, I] moved from up to down."""
+        divisors = torch.cat([torch.ones_like(down_scales), down_scales], -1) if self.module.has_gate else down_scales
+        first = self.first.to(torch.float32, copy=True).div_(divisors[..., None])
+        down = self.down.to(torch.float32, copy=True).mul_(down_scales[:, None])
         bias = None if self.first_bias is None else (self.first_bias / divisors).to(self.first_bias.dtype)
-        return replace(self, first=self.first / divisors[..., None], down=self.down * scales[:, None], first_bias=bias)
+        return replace(
+            self, first=first if input_scales is None else first.mul_(input_scales), down=down, first_bias=bias
+        )
 
 
 def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rayquant.models.experts import ExpertCall
-from rayquant.models.patching import StopForward, as_rows, forwards_replaced
+from rayquant.models.patching import StopForward, as_rows, forwards_replaced, hidden_states
 from rayquant.models.skeleton import Call
 from rayquant.models.structure import LayerStructure
 
@@ -31,6 +31,7 @@ class BatchRun:
         self.layer, self.call = layer, call
         structure = layer.structure
         self._taps = {site.tap for site in structure.sites}
+        self._taps |= {site.residual.tap for site in structure.sites if site.residual}
         if structure.experts:
             self._taps.add(structure.experts.module)
         self._tails = {site.tail.module: site for site in structure.sites if site.tail}
@@ -98,6 +99,10 @@ class ShardRun:
             return [run.output() for run in self._runs]
         sums = expert_sum.split([len(hidden) for hidden, *_ in self._expert_arguments()])
         return [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+
+    def output_rows(self) -> Tensor:
+        """The layer's hidden states without its routed experts."""
+        return joined([as_rows(hidden_states(output)) for output in self.outputs()])
 
     def _expert_arguments(self) -> list[list[Tensor]]:
         experts = self.layer.structure.experts

@@ -1,7 +1,7 @@
 """Reading one layer, some experts or the embedding from a checkpoint onto a device."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -43,26 +43,11 @@ class WeightReader:
         biases = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
         return ExpertGroup(module, ids, stack(first, "weight"), stack(down, "weight"), *biases)
 
-    def load_outer(self, checkpoint: Checkpoint, keys: dict[str, str]) -> None:
-        """Load the small tensors outside the layers, which stay for the whole job."""
-        large = (f"{self.skeleton.embedding_name}.", f"{self.skeleton.head_name}.")
-        self._load(checkpoint, keys, [name for name in keys if not name.startswith(large)])
-
-    @contextmanager
-    def borrowed(self, checkpoint: Checkpoint, keys: dict[str, str], module_name: str) -> Iterator[None]:
-        """Hold the embedding or the head for a while."""
-        names = [name for name in keys if name.startswith(f"{module_name}.")]
-        blanks = self._load(checkpoint, keys, names)
-        try:
-            yield
-        finally:
-            install(self.skeleton.model, blanks)
-
-    def _load(self, checkpoint: Checkpoint, keys: dict[str, str], names: Iterable[str]) -> dict[str, Tensor]:
-        model = self.skeleton.model
-        blanks = {name: model.get_parameter_or_buffer(name) for name in names}
-        install(model, {name: self.read_like(checkpoint, keys[name], blank) for name, blank in blanks.items()})
-        return blanks
+    def outer(self, checkpoint: Checkpoint, keys: dict[str, str], without: Sequence[str]) -> dict[str, Tensor]:
+        """The tensors outside the layers, but for those of the modules `without`."""
+        model, skipped = self.skeleton.model, tuple(f"{module}." for module in without)
+        wanted = {name: key for name, key in keys.items() if not name.startswith(skipped)}
+        return {name: self.read_like(checkpoint, key, attrgetter(name)(model)) for name, key in wanted.items()}
 
 
 class LoadedLayer:
@@ -73,9 +58,12 @@ class LoadedLayer:
         self.layer = Layer(reader.skeleton.blank_layer(index), structure)
         self._origins: dict[str, Entry | None] = {}
 
-    def follow(self, checkpoint: Checkpoint, names: LayerNames) -> None:
-        tensors = self.layer.module.state_dict()
+    def follow(self, checkpoint: Checkpoint, names: LayerNames) -> bool:
+        """Returns whether a rounded weight was replaced, which passes under way may have gone beyond."""
+        tensors, revised = self.layer.module.state_dict(), False
         for name, key in names.keys.items():
-            if self._origins.get(name) != (origin := checkpoint.origin(key)):
+            if (before := self._origins.get(name)) != (origin := checkpoint.origin(key)):
                 install(self.layer.module, {name: self.reader.read_like(checkpoint, key, tensors[name])})
                 self._origins[name] = origin
+                revised |= before is not None and before.dtype == "I32"
+        return revised

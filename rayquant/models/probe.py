@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rayquant.models.patching import as_rows, forwards_replaced, hidden_states
-from rayquant.models.skeleton import Call, install
+from rayquant.models.skeleton import Call, installed
 
 # Exact transforms move float32 outputs by about 1e-6, and wrong ones by 1e-2 or more.
 TOLERANCE = 1e-4
@@ -56,12 +56,8 @@ class Probe:
 
     def run(self, changes: Mapping[str, Tensor] | None = None) -> Tensor:
         """The layer's hidden states, with some of its tensors changed for this pass."""
-        original = self.layer.state_dict() if changes else {}
-        install(self.layer, changes or {})
-        try:
+        with installed(self.layer, changes or {}):
             return hidden_states(self.layer(self.call.args[0].clone(), *self.call.args[1:], **self.call.kwargs))
-        finally:
-            install(self.layer, {key: original[key] for key in changes or {}})
 
 
 def same_values(left: Any, right: Tensor | None) -> bool:

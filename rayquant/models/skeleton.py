@@ -1,12 +1,15 @@
 """A model with no weights, whose own forward pass makes the arguments for any one of its layers."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.models.config import Config
@@ -83,7 +86,7 @@ class Skeleton:
     def _make_buffers(self, root: nn.Module, skip: nn.Module | None = None) -> None:
         """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
         skipped = set(skip.modules()) if skip is not None else set()
-        owner = self.decoder if isinstance(self.decoder, transformers.PreTrainedModel) else self.model
+        owner = self.decoder if isinstance(self.decoder, PreTrainedModel) else self.model
         for module in root.modules():
             buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
             if module in skipped or not buffers:
@@ -97,11 +100,25 @@ class Skeleton:
 
 
 def install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Put tensors in place of those with these names, without copying them."""
+    """Put tensors in place of those with these names, without copying them. Gradients flow to those that take any."""
     for name, tensor in tensors.items():
         owner_name, _, leaf = name.rpartition(".")
         owner = module.get_submodule(owner_name)
-        setattr(owner, leaf, nn.Parameter(tensor, requires_grad=False) if leaf in owner._parameters else tensor)
+        if leaf in owner._parameters:
+            owner._parameters[leaf] = tensor if tensor.requires_grad else nn.Parameter(tensor, requires_grad=False)  # type: ignore[assignment]
+        else:
+            owner._buffers[leaf] = tensor
+
+
+@contextmanager
+def installed(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Install tensors for a while."""
+    before = {name: attrgetter(name)(module) for name in tensors}
+    install(module, tensors)
+    try:
+        yield
+    finally:
+        install(module, before)
 
 
 def _build(config: Config, dtype: torch.dtype) -> Any:

@@ -44,6 +44,14 @@ class Tail:
 
 
 @dataclass(frozen=True)
+class Residual:
+    """A linear's output times `gain` is added to the residual stream, which is the input of the module `tap`."""
+
+    tap: str
+    gain: float
+
+
+@dataclass(frozen=True)
 class Site:
     """One input and everything that multiplies it."""
 
@@ -56,6 +64,7 @@ class Site:
     feeds_experts: bool = False
     fold: Fold | None = None
     tail: Tail | None = None
+    residual: Residual | None = None
 
     @property
     def consumer_keys(self) -> tuple[str, ...]:
@@ -73,6 +82,8 @@ class Experts:
     gated: bool
     folds: bool = False
     """Whether scales on down's columns fold into up's rows."""
+    residual_gain: float | None = None
+    """What their sum is multiplied by on its way to the layer's output, if it gets there so plainly."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rayquant.formats.tensor_files import INDEX_FILE, Entry, encode_header, read
 from rayquant.pipeline.model_facts import ModelFacts
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.work_directory import Commit
-from rayquant.plan import Plan
+from rayquant.plan import Recipe
 from rayquant.storage import PARTIAL_SUFFIX, Folder
 
 _COPY_BYTES = 8 << 20
@@ -24,11 +24,11 @@ _SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 def output_entries(
-    plan: Plan, source: Source, facts: ModelFacts, work: Folder, commits: Sequence[Commit]
+    recipe: Recipe, source: Source, facts: ModelFacts, work: Folder, commits: Sequence[Commit]
 ) -> dict[str, Entry]:
     """Every tensor of the source is either passed through, or replaced by what a layer committed."""
     written = read_headers(work, [part.file for commit in commits for part in commit.parts])
-    leaf = FORMATS[plan.recipe.format].CODES if plan.recipe.rounding else "weight"
+    leaf = FORMATS[recipe.format].CODES if recipe.rounding else "weight"
     if absent := [module for module in facts.linear_shapes() if f"{module}.{leaf}" not in written]:
         raise RayquantError(f"{work} holds no result for {absent[0]}; remove it and run again.")
     replaced = facts.replaced_keys()
@@ -39,7 +39,8 @@ def write_weights(out: Folder, entries: Mapping[str, Entry], source: Source, sha
     for name in out.names():
         if name.endswith(PARTIAL_SUFFIX) or _SHARD_NAME.fullmatch(name):
             out.remove(name)
-    shards, files = _cut_shards(entries, shard_bytes), {}
+    shards = _cut_shards(entries, shard_bytes)
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         files |= dict.fromkeys(shard, name)
@@ -57,9 +58,8 @@ def copy_side_files(out: Folder, source: Source) -> None:
             shutil.copyfileobj(original, copy, _COPY_BYTES)
 
 
-def write_config(out: Folder, source: Source, plan: Plan) -> None:
-    quantization = {"quantization_config": plan.quantization_config} if plan.quantization_config else {}
-    _write_json(out, "config.json", source.config | quantization)
+def write_config(out: Folder, source: Source, quantization: dict[str, Any] | None) -> None:
+    _write_json(out, "config.json", source.config | ({"quantization_config": quantization} if quantization else {}))
 
 
 def _cut_shards(entries: Mapping[str, Entry], shard_bytes: int) -> list[dict[str, Entry]]:

@@ -1,5 +1,7 @@
 """Which job a folder belongs to. Only that job may write there, or resume from it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from typing import Any, Self
 
@@ -50,10 +52,13 @@ class Identity(BaseModel):
                 f"{folder} belongs to another job: {', and '.join(changes)}; undo that or give a new folder."
             )
 
-    def claim(self, folder: Folder) -> None:
-        self.check_may_use(folder)
-        if not folder.has(JOB_FILE):
-            folder.write(JOB_FILE, self.model_dump_json(indent=2).encode())
+    @contextmanager
+    def holding(self, folder: Folder) -> Iterator[None]:
+        with folder.locked():
+            self.check_may_use(folder)
+            if not folder.has(JOB_FILE):
+                folder.write(JOB_FILE, self.model_dump_json(indent=2).encode())
+            yield
 
     def _changes_since(self, stored: Self) -> list[str]:
         changes = [
@@ -63,11 +68,8 @@ class Identity(BaseModel):
         ]
         if files := sorted({name for name, _ in self.source.items() ^ stored.source.items()}):
             changes.append(f"the source {'config' if files == ['config.json'] else 'weights'} changed ({files[-1]})")
-        if not changes:
-            changes += [
-                f"the {use} data changed" for use, digest in self.data.items() if stored.data.get(use) != digest
-            ]
-        return changes
+        data = [f"the {use} data changed" for use, digest in self.data.items() if stored.data.get(use) != digest]
+        return changes or data[:1]
 
 
 def _shown(value: Any) -> str:

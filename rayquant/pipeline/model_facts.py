@@ -40,7 +40,7 @@ class ModelFacts:
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """Rows and columns of every linear to quantize, by its name in the output."""
-        shapes = {}
+        shapes: dict[str, tuple[int, int]] = {}
         for layer, names in zip(self.layers, self.names.layers, strict=True):
             shapes |= {names.module(linear): (linear.rows, linear.columns) for linear in layer.linears}
             if layer.experts and names.experts:

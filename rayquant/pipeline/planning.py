@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from rayquant.errors import RayquantError
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
+from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.model_facts import ModelFacts
 from rayquant.pipeline.source import Source
-from rayquant.plan import Recipe
+from rayquant.plan import Execution, Recipe
 from rayquant.settings import GROUP_SIZES, Settings
 
 _DEFAULT_GROUP_SIZES = (128, 64, 32)
@@ -29,6 +30,7 @@ def make_recipe(settings: Settings, facts: ModelFacts, tokens: int) -> Recipe:
         min_expert_tokens=max(1, math.ceil(least * tokens if least < 1 else least)),
         max_expert_tokens=settings.max_expert_tokens,
         rounding=settings.rounding,
+        seed=settings.seed,
     )
 
 
@@ -36,8 +38,21 @@ def quantization_config(recipe: Recipe, source: Source, facts: ModelFacts) -> di
     return FORMATS[recipe.format].describe(recipe.scheme, _float_modules(source, facts)) if recipe.rounding else None
 
 
-def cautions(recipe: Recipe, source: Source, facts: ModelFacts) -> Iterator[str]:
+def headline(recipe: Recipe, execution: Execution, data: JobData, workers: int) -> str:
+    scheme = recipe.scheme
+    kind = "self-sampled rows" if data.is_sampled else "rows"
+    rows = f" on {len(data.lengths):,} {kind} ({sum(data.lengths):,} tokens)" if data.lengths else ""
+    return (
+        f"{recipe.method}{rows}: {scheme.bits} bits, group size {scheme.group_size}, "
+        f"{'symmetric' if scheme.symmetric else 'asymmetric'}, {recipe.format} format; "
+        f"{workers} x {execution.hardware.processor}."
+    )
+
+
+def cautions(recipe: Recipe, source: Source, facts: ModelFacts, data: JobData) -> Iterator[str]:
     """What the user would otherwise find out only after the job."""
+    if not data.check_origin:
+        yield "With no data the result is not checked against the source; pass --eval-text FILE for that."
     if unread := source.unread_weights():
         yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
     if skipped := sorted({name for layer in facts.layers for name in layer.skipped}):

@@ -1,14 +1,18 @@
-"""The Parquet table with a row for each linear and expert projection."""
+"""The Parquet table with a row for each linear and expert projection, and the check rows' results as metadata."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 from pyarrow import parquet
+from pydantic import TypeAdapter
 
-from rayquant.events import LinearRecord
+from rayquant.events import LinearRecord, Report
+from rayquant.pipeline.work_directory import Commit
 from rayquant.storage import Folder
 
 REPORT_FILE = "rayquant-report.parquet"
+_CHECKS = b"rayquant.checks"
 _SCHEMA = pa.schema(
     {
         "layer": pa.int32(),
@@ -25,13 +29,22 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_report(out: Folder, records: Sequence[LinearRecord]) -> None:
+def report_of(commits: Sequence[Commit]) -> Report:
+    records = tuple(record for commit in commits for record in commit.records)
+    return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores)
+
+
+def write_report(out: Folder, report: Report) -> None:
+    checks = TypeAdapter(Report).dump_json(replace(report, records=()))
+    table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata({_CHECKS: checks}))
     with out.create(REPORT_FILE) as stream:
-        parquet.write_table(pa.Table.from_pylist([vars(record) for record in records], _SCHEMA), stream)
+        parquet.write_table(table, stream)
 
 
-def read_report(out: Folder) -> tuple[LinearRecord, ...]:
+def read_report(out: Folder) -> Report:
     if not out.has(REPORT_FILE):
-        return ()
+        return Report((), (), None)
     with out.open(REPORT_FILE) as file:
-        return tuple(LinearRecord(**row) for row in parquet.ParquetFile(file).read().to_pylist())
+        table = parquet.ParquetFile(file).read()
+    checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
+    return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))

@@ -23,10 +23,8 @@ class Request:
 
     @classmethod
     def checked(cls, model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings) -> "Request":
-        if settings.calibration:
-            check_file(Path(settings.calibration))
-        elif settings.method != "rtn":
-            raise RayquantError(f"The {settings.method} method needs data: pass a text file with --calibration.")
+        for path in filter(None, (settings.calibration, settings.eval_text)):
+            check_file(Path(path))
         destination = Folder.at(out)
         work = Folder.at(settings.work_dir) if settings.work_dir else destination / DEFAULT_NAME
         if destination == Folder.at(model):

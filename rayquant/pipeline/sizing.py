@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
+from rayquant.errors import RayquantError
+from rayquant.methods.registry import METHODS
 from rayquant.models.structure import Experts, LayerStructure
-from rayquant.plan import Execution, Hardware, Shard
+from rayquant.pipeline.model_facts import ModelFacts
+from rayquant.plan import Execution, Hardware, Recipe, Shard
 from rayquant.settings import ClusterSettings
 
 _GIB = 1 << 30
@@ -15,42 +18,54 @@ _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _MOST_EXPERTS_PER_GROUP = {"cpu": 8, "cuda": 32}
 # So that several actors have work even in a small model.
 _LEAST_GROUPS, _WANTED_SHARDS = 4, 128
+_HELD_OUT_SHARE = 16
 
 
 def plan_execution(
     settings: ClusterSettings,
     hardware: Hardware,
     threads: int,
-    model_dtype: str,
-    layers: Sequence[LayerStructure],
+    facts: ModelFacts,
     row_lengths: Sequence[int],
-    max_expert_tokens: int,
+    recipe: Recipe | None = None,
 ) -> Execution:
     if settings.memory_budget:
-        budget = settings.memory_budget * _GIB
+        budget = int(settings.memory_budget * _GIB)
     else:
-        budget = _GPU_BUDGET_SHARE * hardware.memory_bytes if hardware.memory_bytes else _CPU_BUDGET
+        budget = int(_GPU_BUDGET_SHARE * hardware.memory_bytes) if hardware.memory_bytes else _CPU_BUDGET
     # 16-bit arithmetic that a processor has to emulate is many times slower than float32.
-    native = hardware.native_bf16 if model_dtype == "bfloat16" else hardware.device == "cuda"
-    compute_dtype = model_dtype if native else "float32"
-    item_bytes, tokens = 4 if compute_dtype == "float32" else 2, sum(row_lengths)
-    resident_tokens = int(budget / 2 / (item_bytes * max(map(_values_per_token, layers))))
+    native = hardware.native_bf16 if facts.dtype == "bfloat16" else hardware.device == "cuda"
+    compute_dtype = facts.dtype if native else "float32"
+    method = METHODS[recipe.method] if recipe else None
+    streams = 2 if not method or method.calibrates_on == "both" else 1
+    value_bytes, tokens = streams * (4 if compute_dtype == "float32" else 2), sum(row_lengths)
+    resident_tokens = max(1, budget // 2 // (value_bytes * max(map(_values_per_token, facts.layers))))
     batch_tokens = min(_BATCH_TOKENS[hardware.device], resident_tokens)
     shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS), resident_tokens)
+    held_out = (
+        _held_out_rows(row_lengths, shard_tokens) if method and recipe and method.trains and recipe.rounding else 0
+    )
+    shards = cut_shards(row_lengths[: len(row_lengths) - held_out], batch_tokens, shard_tokens)
+    if held_out:
+        batches = tuple((row,) for row in range(len(row_lengths) - held_out, len(row_lengths)))
+        shards += (Shard(batches, sum(row_lengths[-held_out:])),)
+    expert_rows = min(tokens, recipe.max_expert_tokens) if recipe else 0
     group_sizes = [
         min(
             _MOST_EXPERTS_PER_GROUP[hardware.device],
             math.ceil(layer.experts.count / _LEAST_GROUPS),
-            int(budget / 2 / _bytes_per_expert(layer.experts, item_bytes * min(tokens, max_expert_tokens))),
+            budget // 2 // _bytes_per_expert(layer.experts, value_bytes * expert_rows),
         )
-        for layer in layers
+        for layer in facts.layers
         if layer.experts
     ]
-    shards = cut_shards(row_lengths, batch_tokens, shard_tokens)
-    return Execution(hardware, threads, compute_dtype, shards, max(1, min(group_sizes, default=1)), resident_tokens)
+    group_size = max(1, min(group_sizes, default=1))
+    return Execution(hardware, threads, budget, compute_dtype, shards, bool(held_out), group_size, resident_tokens)
 
 
-def cut_shards(row_lengths: Sequence[int], batch_tokens: int, shard_tokens: int) -> tuple[Shard, ...]:
+def cut_shards(
+    row_lengths: Sequence[int], batch_tokens: int = _BATCH_TOKENS["cpu"], shard_tokens: int = _BATCH_TOKENS["cpu"]
+) -> tuple[Shard, ...]:
     """Rows of equal length are batched together. A row longer than a batch is a batch of its own."""
     shards: list[Shard] = []
     longest_first = sorted(range(len(row_lengths)), key=lambda row: -row_lengths[row])
@@ -66,8 +81,11 @@ def cut_shards(row_lengths: Sequence[int], batch_tokens: int, shard_tokens: int)
 
 
 def cut_lanes(execution: Execution, workers: int) -> list[range]:
-    """Aligned runs of 2^k shards, which `tree_sum` adds up to the same bits whatever k is."""
-    count = len(execution.shards)
+    """Aligned runs of 2^k shards, which `tree_sum` adds up to the same bits whatever k is.
+
+    A shard that is held out is the last lane, alone.
+    """
+    count = len(execution.shards) - execution.holds_out
     largest = max((shard.tokens for shard in execution.shards), default=1)
     sizes = [1 << k for k in range(count.bit_length() + 1) if k == 0 or largest << k <= execution.resident_tokens]
 
@@ -76,7 +94,16 @@ def cut_lanes(execution: Execution, workers: int) -> list[range]:
 
     # The fewest lanes that keep the actors nearly as evenly loaded as single shards would.
     size = max(size for size in sizes if busiest_actor(size) <= 1.1 * busiest_actor(1))
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+    lanes = [range(start, min(start + size, count)) for start in range(0, count, size)]
+    return [*lanes, range(count, count + 1)] if execution.holds_out else lanes
+
+
+def _held_out_rows(row_lengths: Sequence[int], most_tokens: int) -> int:
+    """How many of the last rows judge the training: a sixteenth, and at least one."""
+    if len(row_lengths) < 2:
+        raise RayquantError("Training needs at least two calibration rows, since it holds one out.")
+    totals = accumulate(reversed(row_lengths[len(row_lengths) - len(row_lengths) // _HELD_OUT_SHARE :]))
+    return max(1, sum(total <= most_tokens for total in totals))
 
 
 def _values_per_token(layer: LayerStructure) -> int:

@@ -1,6 +1,7 @@
 """A job's durable state. Actors write parts under names of their own, and the driver alone writes manifests.
 
 plan.json
+samples.json                      calibration rows that the model wrote itself
 layer-0007/manifest.json          the layer is committed once this exists
 layer-0007/<part>-<hash>.safetensors
 activations-0008/manifest.json    what layer 8 follows on from
@@ -14,7 +15,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from rayquant.actors.messages import Solved, layer_folder
-from rayquant.events import LinearRecord
+from rayquant.events import LayerCheck, LinearRecord, Scores
 from rayquant.formats.tensor_files import Part
 from rayquant.plan import Execution, Plan
 from rayquant.storage import Folder
@@ -30,6 +31,9 @@ class Commit:
     parts: tuple[Part, ...]
     """Where two hold the same key, the later has it."""
     records: tuple[LinearRecord, ...]
+    check: LayerCheck | None = None
+    scores: Scores | None = None
+    """Of the check rows, with the last layer."""
 
     @classmethod
     def of(cls, solved: Sequence[Solved]) -> "Commit":
@@ -39,8 +43,9 @@ class Commit:
 @dataclass(frozen=True)
 class Save:
     next_layer: int
-    streams: dict[str, tuple[Part, ...]]
-    """A part for each shard."""
+    calibration: dict[str, tuple[Part, ...]]
+    """For each stream, a part for each shard."""
+    checks: dict[str, tuple[Part, ...]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,9 @@ class WorkDirectory:
     def latest_save(self) -> Save | None:
         for name in reversed(self._save_folders()):
             save = self._read(f"{name}/{_MANIFEST}", Save)
-            if save and self._sound([part for parts in save.streams.values() for part in parts]):
+            if save and self._sound(
+                [part for parts in (*save.calibration.values(), *save.checks.values()) for part in parts]
+            ):
                 return save
             self.folder.remove(name)
         return None

@@ -1,0 +1,71 @@
+"""Tasks that compare a quantized model with its source: a layer at a time, and then by their logits."""
+
+import torch
+from torch import Tensor
+
+from rayquant.actors.messages import Lane, LayerSums, Outcome, ScoreSums, Weights
+from rayquant.actors.stream_tasks import layer_outputs
+from rayquant.actors.worker import Batch, Worker, batch_pairs
+from rayquant.models.layer_run import ShardRun
+from rayquant.models.patching import hidden_states
+from rayquant.models.skeleton import installed
+
+# Bounds the float32 logits that exist at once.
+_POSITIONS = {"cpu": 256, "cuda": 2048}
+# That of a vector which points the opposite way. A token with tiny hidden states could otherwise set the mean alone.
+_WORST_TOKEN_ERROR = 2.0
+
+
+def compare_layer(worker: Worker, weights: Weights, lane: Lane, source: Lane) -> Outcome[LayerSums]:
+    """Take both streams through the layer, beside whatever calibration has under way on this actor."""
+    source_weights = Weights(weights.layer)
+    runs = worker.passing_run(source_weights, source), worker.passing_run(weights, lane)
+    wanted, found = layer_outputs(worker, source_weights, runs[0]), layer_outputs(worker, weights, runs[1])
+    errors = torch.cat([_token_errors(*pair) for pair in batch_pairs(wanted, found)])
+    slots = agreeing = 0
+    for pair in zip(runs[0].shards, runs[1].shards, strict=True) if worker.plan.layers[weights.layer].experts else ():
+        same = _same_experts(*pair)
+        slots, agreeing = slots + same.numel(), agreeing + int(same.sum())
+    return Outcome(LayerSums(len(errors), float(errors.sum()), slots, agreeing), (wanted, found))
+
+
+def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSums]:
+    """Both streams are behind the last layer. Every position that has a next token counts."""
+    skeleton, step = worker.skeleton, _POSITIONS[worker.device.type]
+    ends = worker.outer_tensors(skeleton.embedding_name)
+    sums, predictions = torch.zeros(4, dtype=torch.float64, device=worker.device), 0
+    for pair in batch_pairs(source.activations.get(), lane.activations.get()):
+        ids = pair[0].ids
+        for row in range(len(ids)):
+            for start in range(0, ids.shape[1] - 1, step):
+                span = slice(row, row + 1), slice(start, min(start + step, ids.shape[1] - 1))
+                logits = []
+                for batch, tensors in zip(pair, ends, strict=True):
+                    states = hidden_states(batch.value)[span]
+                    last = (states, *batch.value[1:]) if isinstance(batch.value, tuple) else states
+                    with installed(skeleton.model, tensors):
+                        logits.append(skeleton.logits(ids[span], last)[0])
+                labels = ids[row, 1:][span[1]]
+                sums += _scores(logits[0], logits[1], labels)
+                predictions += len(labels)
+    return Outcome(ScoreSums(predictions, *sums.tolist()))
+
+
+def _token_errors(source: Batch, ours: Batch) -> Tensor:
+    """Token by token, since a few tokens' huge activations would otherwise be all that is measured."""
+    wanted, found = (hidden_states(batch.value).flatten(0, 1).flatten(1).double() for batch in (source, ours))
+    errors: Tensor = (found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+    return errors.clamp_(max=_WORST_TOKEN_ERROR)
+
+
+def _same_experts(source: ShardRun, ours: ShardRun) -> Tensor:
+    """For each of the source's choices, whether ours include it."""
+    return (source.expert_call().chosen[:, :, None] == ours.expert_call().chosen[:, None]).any(-1)
+
+
+def _scores(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    wanted, found = (values.log_softmax(-1, dtype=torch.float32) for values in (source_logits, logits))
+    losses = [-values.gather(1, labels[:, None]).sum() for values in (found, wanted)]
+    agreeing = (wanted.max(-1).indices == found.max(-1).indices).sum()
+    kl = -found.sub_(wanted).mul_(wanted.exp_()).sum()
+    return torch.stack([kl, *losses, agreeing])

@@ -1,0 +1,103 @@
+"""A group of experts' statistics, from whichever streams the method calibrates on.
+
+A token counts by its routing weight, which is what its error is multiplied by.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from torch import Tensor
+
+from rayquant.actors.routed_rows import ANY_EXPERT, ExpertRows, RoutedRows
+from rayquant.methods.statistics import Statistics
+from rayquant.models.experts import ExpertGroup
+
+
+class OurStream:
+    """Rows that have come through the quantized layers, and through norms that `input_scales` are folded into."""
+
+    def __init__(self, source: ExpertGroup, routed: RoutedRows, input_scales: Tensor | None) -> None:
+        self.source, self.routed, self.input_scales = source, routed, input_scales
+
+    def each(self) -> Iterable[tuple[int, ExpertRows]]:
+        """Gathered anew each time, so that only one expert's rows exist at once."""
+        return enumerate(map(self.routed.of, self.source.ids))
+
+    def first(self) -> Statistics:
+        return Statistics.stack([Statistics.of(rows.inputs.mul_(rows.gates)) for _, rows in self.each()])
+
+    def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
+        """`rounded` has its first projections as they are stored."""
+        return Statistics.stack([Statistics.of(_hidden(rounded, i, r.inputs, r.gates)) for i, r in self.each()])
+
+
+class SourceStream(OurStream):
+    """The source's rows, which know nothing of any fold."""
+
+    @cached_property
+    def unscaled_down(self) -> Statistics:
+        """Of down's inputs in the source, to choose its channel scales by."""
+        return Statistics.stack([Statistics.of(_hidden(self.source, i, r.inputs, r.gates)) for i, r in self.each()])
+
+    def first(self) -> Statistics:
+        return super().first() if self.input_scales is None else super().first().divided(self.input_scales)
+
+    def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
+        return self.unscaled_down.divided(down_scales)
+
+
+class BothStreams(OurStream):
+    """Our rows beside the source's. Each expert also gets a share of `pooled`, the statistics of all tokens."""
+
+    def __init__(
+        self, source: ExpertGroup, routed: RoutedRows, input_scales: Tensor | None, pooled: Statistics
+    ) -> None:
+        super().__init__(source, routed, input_scales)
+        self.pooled, self.unrouted = pooled, routed.of(ANY_EXPERT)
+        self._wanted = [self._source_hidden(index, rows) for index, rows in self.each()]
+        indices = range(len(source.ids))
+        self._down_prior = Statistics.stack([Statistics.of(self._source_hidden(i, self.unrouted)) for i in indices])
+
+    @cached_property
+    def unscaled_down(self) -> Statistics:
+        return Statistics.stack([Statistics.of(hidden) for hidden in self._wanted]) + self._down_prior
+
+    def first(self) -> Statistics:
+        scales = 1 if self.input_scales is None else self.input_scales
+        own = Statistics.stack(
+            [Statistics.of(r.inputs.mul_(r.gates), (r.source_inputs / scales).mul_(r.gates)) for _, r in self.each()]
+        )
+        share = self.unrouted.gates.float().square().sum() / self.pooled.tokens
+        own.gram.addcmul_(self.pooled.gram, share)
+        assert own.input_drift is not None and self.pooled.input_drift is not None
+        own.input_drift.addcmul_(self.pooled.input_drift, share)
+        return own
+
+    def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
+        own = Statistics.stack(
+            [
+                Statistics.of(
+                    _hidden(rounded, i, rows.inputs, rows.gates), self._wanted[i] / down_scales[i], _owed(rows)
+                )
+                for i, rows in self.each()
+            ]
+        )
+        own.gram.add_(self._down_prior.divided(down_scales).gram)
+        return own
+
+    def wanted_outputs(self, index: int, rows: ExpertRows) -> Tensor:
+        """What the expert should add to the layer's sum."""
+        wanted, owed = self.source.outputs(index, rows.source_inputs).float().mul_(rows.gates), _owed(rows)
+        return wanted if owed is None else wanted.add_(owed)
+
+    def _source_hidden(self, index: int, rows: ExpertRows) -> Tensor:
+        return _hidden(self.source, index, rows.source_inputs, rows.gates)
+
+
+def _hidden(group: ExpertGroup, index: int, inputs: Tensor, gates: Tensor) -> Tensor:
+    return group.activations(index, inputs).mul_(gates)
+
+
+def _owed(rows: ExpertRows) -> Tensor | None:
+    """A token's experts share what the stream has lost by their squared routing weights, which moves them least."""
+    return None if rows.lost is None else rows.lost * rows.gates.square()

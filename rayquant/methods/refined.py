@@ -1,0 +1,97 @@
+"""The default method: refit each weight toward the source model's outputs, then round it with more care than GPTQ.
+
+docs/methods.md has the reasons for each step, and what it is worth.
+"""
+
+import torch
+from torch import Tensor
+
+from rayquant.kernels.columns import ColumnSolver
+from rayquant.kernels.factor import as_feedback, damped, damping_diagonal, factorise
+from rayquant.kernels.grid import grouped
+from rayquant.kernels.layout import permuted
+from rayquant.kernels.scheme import Scheme
+from rayquant.methods.gptq import weighted_grid
+from rayquant.methods.problem import Problem, Solution, Tie
+from rayquant.methods.sampling import spread_rows
+from rayquant.methods.statistics import Statistics
+
+_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.22, 2.0
+# The refit is a regression on noisy targets, so it is held back more than the rounding is.
+_RIDGE = 2.0
+# A group's step follows its largest weight. This norm is a smooth stand-in for that.
+_RANGE_POWER = 8
+_SCALE_ROWS, _SCALE_ITERATIONS, _MAX_SCALE = 4096, 12, 32.0
+_SHRINK_RANGES = {2: (0.4, 0.9), 3: (0.65, 1.0), 4: (0.84, 1.02), 8: (0.99, 1.02)}
+
+
+def shrinkage(statistics: Statistics) -> Tensor:
+    """[B, 1]: how far to pull a Gram matrix toward its diagonal. The fewer tokens for each column, the further."""
+    columns_per_token = statistics.gram.shape[1] / statistics.tokens.clamp(min=1)[:, None]
+    return (_LEAST_SHRINKAGE + columns_per_token).clamp(max=_MOST_SHRINKAGE)
+
+
+def refit(weight: Tensor, statistics: Statistics) -> Tensor:
+    """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
+    factor = factorise(statistics.gram, _RIDGE * shrinkage(statistics)).lower
+    return weight + torch.cholesky_solve(statistics.pull(weight).mT, factor).mT
+
+
+def channel_scales(problem: Problem, tie: Tie) -> Tensor:
+    """A scale for every channel, from the fixed point of each group's expected error.
+
+    With scales s, that error is `Σ_rows ‖w s‖_p² · Σ_columns d / s²`, where d is the cost of an error in a column once
+    the other columns have made up for what they can.
+    """
+    scheme, power = problem.scheme, _RANGE_POWER
+    costs = grouped(_column_costs(problem.statistics), scheme)
+    magnitudes = grouped(spread_rows(problem.weight, _SCALE_ROWS).abs(), scheme).transpose(1, 2)
+    peaks = magnitudes.amax(-1, keepdim=True).clamp(min=1e-30)
+    # Relative to each row's peak and floored, so that the powers stay within float32.
+    powers = (magnitudes / peaks).clamp_(min=1e-3).pow_(power).contiguous()
+    sizes = (peaks / peaks.amax((1, 2), keepdim=True)).square().clamp(min=1e-12)
+    scales = torch.ones_like(costs)
+    for _ in range(_SCALE_ITERATIONS):
+        norms = powers @ scales[..., None] ** power
+        ranges = sizes * norms ** (2 / power)
+        gain = costs * ranges.sum(2)
+        loss = ((ranges / norms).mT @ powers)[:, :, 0] * (costs / scales**2).sum(-1, keepdim=True)
+        balanced = (tie(gain.flatten(1)) / tie(loss.flatten(1))) ** (1 / (power + 2))
+        scales = grouped(balanced.clamp(1 / _MAX_SCALE, _MAX_SCALE), scheme)
+    return scales.flatten(1)
+
+
+def solve(problem: Problem, grids: int = 8, sweeps: int = 1) -> Solution:
+    """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
+    scheme, statistics, damping = problem.scheme, problem.statistics, shrinkage(problem.statistics)
+    energy = statistics.energy + damping_diagonal(statistics.energy, damping)
+    weakest_first = _weakest_group_first(energy, scheme)
+    gram = permuted(statistics.gram, weakest_first)
+    factor = factorise(gram, damping)
+    solver, upper = ColumnSolver(problem.weight, weakest_first.flip(-1), scheme), factor.lower.mT.flip(1, 2)
+    if scheme.group_size == -1:
+        # Over a whole row, luck averages out, and one grid is as good as the best of several.
+        solver.use_grid(weighted_grid(problem.weight, energy, scheme))
+        solver.sweep(as_feedback(upper))
+    else:
+        pivots = upper.diagonal(dim1=1, dim2=2).square()
+        shrinks = torch.linspace(*_SHRINK_RANGES[scheme.bits], grids).tolist()
+        solver.sweep_choosing_grids(as_feedback(upper), pivots, shrinks)
+    feedback = as_feedback(damped(gram, damping).flip(1, 2))
+    for _ in range(sweeps):
+        solver.sweep(feedback, revisit=True)
+    return Solution(solver.result(), factor.fallbacks)
+
+
+def _column_costs(statistics: Statistics) -> Tensor:
+    """[B, K]: the squared pivots of the Gram matrix, relative to their mean."""
+    order = statistics.energy.argsort(dim=-1, stable=True)
+    pivots = factorise(permuted(statistics.gram, order), shrinkage(statistics)).lower.diagonal(dim1=1, dim2=2).square()
+    return torch.empty_like(pivots).scatter_(1, order, pivots / pivots.mean(-1, keepdim=True))
+
+
+def _weakest_group_first(energy: Tensor, scheme: Scheme) -> Tensor:
+    """An order of the columns that keeps each group together."""
+    groups = grouped(energy, scheme)
+    ranked = groups.mean(-1).argsort(dim=-1, stable=True)[..., None]
+    return (groups.argsort(dim=-1, stable=True).take_along_dim(ranked, 1) + ranked * groups.shape[-1]).flatten(1)

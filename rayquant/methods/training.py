@@ -1,0 +1,106 @@
+"""Training rounded weights by gradient. What they are trained for is the caller's: any losses of their values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayquant.kernels.grid import Grid, grouped, storable, with_codes
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+
+Loss = Callable[[list[Tensor]], Tensor]
+"""From the weights' float32 values, for one batch."""
+
+
+class Phase(NamedTuple):
+    """The reaches say how far a code, and the logarithm of a scale, may move if every gradient agrees."""
+
+    epochs: int
+    code_reach: float
+    scale_reach: float
+
+
+# Scales alone first. Moving codes undoes the solver's cancellations before it finds its own, and may never catch up.
+PHASES = (Phase(epochs=3, code_reach=0.0, scale_reach=0.03), Phase(epochs=4, code_reach=0.8, scale_reach=0.03))
+
+
+class TrainableWeight:
+    """Each code is a rounded real number, which the gradient reaches as if there were no rounding."""
+
+    def __init__(self, start: Quantized, scheme: Scheme) -> None:
+        self.scheme, self.scale, self.zero = scheme, start.scales.float()[..., None], start.zeros.float()[..., None]
+        self.codes = grouped(start.codes.float(), scheme)
+        self.log_gain = torch.zeros_like(self.scale, requires_grad=True)
+
+    def value(self) -> Tensor:
+        levels = self.codes + (self._rounded() - self.zero - self.codes.detach())
+        return (levels * (self.scale * self.log_gain.exp())).flatten(-2)
+
+    def stored(self) -> Quantized:
+        scale = storable(self.scale * self.log_gain.detach().exp(), self.scheme)
+        return with_codes(self._rounded().flatten(-2).to(torch.uint8), Grid(scale, self.zero), self.scheme)
+
+    def _rounded(self) -> Tensor:
+        return self.codes.detach().round().clamp_(0, self.scheme.top)
+
+
+def train(
+    start: Sequence[Quantized], scheme: Scheme, batches: Sequence[Loss], held_out: Sequence[Loss], seed: int
+) -> list[Quantized]:
+    """The state that does best on `held_out` after any epoch, or `start` if none beats it."""
+    if not (batches and held_out):
+        return list(start)
+    random = torch.Generator().manual_seed(seed)
+    best, least = list(start), _held_out_loss(start, held_out)
+    for phase in PHASES:
+        for state in _epochs([TrainableWeight(weight, scheme) for weight in best], phase, batches, random):
+            if (loss := _held_out_loss(state, held_out)) < least:
+                best, least = state, loss
+    return best
+
+
+def _epochs(
+    weights: Sequence[TrainableWeight], phase: Phase, batches: Sequence[Loss], random: torch.Generator
+) -> Iterator[list[Quantized]]:
+    """Adam, with rates that fall in a straight line to zero. Yields the state as it would be stored."""
+    steps = phase.epochs * len(batches)
+    groups: list[dict[str, Any]] = [{"params": [w.log_gain for w in weights], "lr": 2 * phase.scale_reach / steps}]
+    if phase.code_reach:
+        groups.append({"params": [w.codes.requires_grad_() for w in weights], "lr": 2 * phase.code_reach / steps})
+    optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
+    decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    for _ in range(phase.epochs):
+        for index in torch.randperm(len(batches), generator=random).tolist():
+            with torch.enable_grad(), _deterministic():
+                batches[index]([weight.value() for weight in weights]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            decay.step()
+        if not all(weight.log_gain.isfinite().all() for weight in weights):
+            return
+        yield [weight.stored() for weight in weights]
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """By default, attention's backward pass on a GPU adds in whatever order its threads finish."""
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def relative_loss(found: Tensor, wanted: Tensor) -> Tensor:
+    """Each token's squared error over its squared size, since the next norm divides by that size."""
+    found, wanted = found.float(), wanted.float()
+    return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-20)).sum()
+
+
+def _held_out_loss(state: Sequence[Quantized], losses: Sequence[Loss]) -> float:
+    values = [weight.dequantize(torch.float32) for weight in state]
+    return float(sum(loss(values) for loss in losses))

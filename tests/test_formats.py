@@ -1,0 +1,101 @@
+import json
+
+import pytest
+import tiny
+import torch
+from outputs import config_of, decode, digests, distance, float_tensors, tensors_of
+
+from rayquant.formats.registry import FORMATS
+from rayquant.kernels.scheme import Scheme
+from rayquant.methods.rtn import round_plainly
+
+WIDTHS = [(name, bits) for name in FORMATS for bits in (2, 3, 4, 8) if name != "awq" or bits == 4]
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("group_size", [16, 64, -1])
+@pytest.mark.parametrize(("name", "bits"), WIDTHS)
+def test_our_reader_and_an_independent_one_get_the_intended_weights(name, bits, group_size, symmetric):
+    torch.manual_seed(0)
+    layout = FORMATS[name]
+    scheme, weight = Scheme(bits, group_size, symmetric, layout.scale_dtype("bfloat16")), torch.randn(96, 128)
+    weight[::3] = weight[::3].abs()  # all-positive groups have the zero point 0
+    rounded, config = round_plainly(weight, scheme), layout.describe(scheme, [])
+    leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(rounded, scheme).items()}
+    assert torch.equal(decode(leaves, config), rounded.dequantize(torch.float32))
+    assert torch.equal(layout.decode(leaves, config).dequantize(torch.float32), rounded.dequantize(torch.float32))
+
+
+def test_another_tools_activation_order_is_honoured():
+    torch.manual_seed(0)
+    scheme, layout = Scheme(4, 16, True, "float16"), FORMATS["gptq"]
+    rounded, groups = round_plainly(torch.randn(32, 64), scheme), torch.randperm(64).int() // 16
+    leaves = layout.encode(rounded, scheme) | {"g_idx": groups}
+    wanted = (rounded.codes.float() - 8) * rounded.scales.float()[:, groups]
+    assert torch.equal(layout.decode(leaves, layout.describe(scheme, [])).dequantize(torch.float32), wanted)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_routers_stay_float_and_the_config_says_so(quantize, models, name):
+    out = quantize(models("qwen2_moe"), method="gptq", format=name)
+    tensors, config = tensors_of(out), config_of(out)["quantization_config"]
+    routers = ["lm_head", "model.layers.1.mlp.gate", "model.layers.1.mlp.shared_expert_gate"]
+    assert all(f"{router}.weight" in tensors for router in routers)
+    assert f"model.layers.0.mlp.gate_proj.{FORMATS[name].CODES}" in tensors
+    if name == "compressed-tensors":
+        assert config["ignore"] == routers
+    else:
+        assert list(config["dynamic"]) == ["-:" + router.replace(".", "\\.") + "$" for router in routers]
+        assert "random ones" in quantize.notices
+    assert config.get("modules_to_not_convert", routers) == routers
+    before, after = tensors_of(models("qwen2_moe")), float_tensors(out)
+    assert all(distance(after[key], before[key]) < 0.3 for key in before)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_stacked_experts_are_written_one_linear_each(quantize, models, family):
+    source = models(family)
+    tensors = tensors_of(quantize(source, method="rtn", calibration=None))
+    prefix = f"model.layers.1.{'mlp' if family == 'gpt_oss' else 'block_sparse_moe'}.experts.3"
+    assert all(f"{prefix}.{name}_proj.weight_packed" in tensors for name in ("gate", "up", "down"))
+    assert max(tensor.ndim for tensor in tensors.values()) == 2
+    if family == "gpt_oss":
+        stacked = tensors_of(source)["model.layers.1.mlp.experts.gate_up_proj_bias"]
+        assert torch.equal(tensors[f"{prefix}.up_proj.bias"], stacked[3, 1::2])
+
+
+def test_everything_else_survives(quantize, tmp_path):
+    source = tiny.save_model("llama", tmp_path / "source")
+    extra = {
+        "mtp.fc.weight": torch.randn(8, 16),
+        "model.layers.4.mlp.up_proj.weight": torch.randn(8, 8).half(),
+        "mtp.ids": torch.arange(3, dtype=torch.uint8),
+    }
+    tiny.edit_tensors(source, lambda tensors: tensors.update(extra))
+    (source / "additional_chat_templates").mkdir()
+    copied = ["LICENSE", "chat_template.jinja", "processor_config.json", "additional_chat_templates/tool.jinja"]
+    left = ["pytorch_model.bin", "quantize_config.json", ".env"]
+    for name in copied + left:
+        (source / name).write_bytes(b"{}\r\n")
+    out = quantize(source, method="rtn", shard_size=1, bits=8, group_size=16)
+    before, after, tensors = digests(source, "*"), digests(out, "*"), tensors_of(out)
+    assert all(after[name] == before[name] for name in [*copied, "tokenizer.json", "generation_config.json"])
+    assert not set(left) & set(after)
+    assert all(
+        torch.equal(tensors[key], tensor) and tensors[key].dtype == tensor.dtype for key, tensor in extra.items()
+    )
+    assert {"mtp.fc", "model.layers.4.mlp.up_proj"} < set(config_of(out)["quantization_config"]["ignore"])
+    assert "lm_head.weight" not in tensors
+    assert {key: value for key, value in config_of(out).items() if key != "quantization_config"} == config_of(source)
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert index.keys() == tensors.keys()
+    assert all(str(tmp_path).encode() not in file.read_bytes() for file in out.iterdir() if file.is_file())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_sharded_sources_of_other_dtypes(quantize, tmp_path, dtype):
+    tiny.make_model("mixtral", dtype).save_pretrained(tmp_path / "source", max_shard_size="500KB")
+    out = quantize(tmp_path / "source", shard_size=1, bits=8)
+    assert {tensor.dtype for tensor in tensors_of(out).values() if tensor.is_floating_point()} == {dtype}
+    assert quantize.summary.report.checks[-1].error < 0.05
+    assert dtype == torch.float16 or len(list(out.glob("*.safetensors"))) > 1

@@ -1,0 +1,100 @@
+import pytest
+import tiny
+import torch
+import transformers
+
+from rayquant import RayquantError
+from rayquant.models.discovery import discover
+from rayquant.models.folds import fold_site, realisable
+from rayquant.models.layer_run import Layer, ShardRun
+from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.structure import Fold, Linear, Residual, Site
+
+
+def skeleton_of(family, **overrides):
+    config = transformers.AutoConfig.for_model(family, **tiny.COMMON | tiny.FAMILIES.get(family, {}) | overrides)
+    return Skeleton(config, torch.float32, torch.device("cpu"))
+
+
+def sites_of(family, layer=-1):
+    """By their first linear, or as "experts"."""
+    sites = discover(skeleton_of(family))[layer].sites
+    return {site.linears[0].name.rpartition(".")[2] if not site.feeds_experts else "experts": site for site in sites}
+
+
+def test_llama_has_four_sites_that_all_fold():
+    sites = sites_of("llama")
+    assert {name: len(site.linears) for name, site in sites.items()} == {
+        "q_proj": 3,
+        "o_proj": 1,
+        "gate_proj": 2,
+        "down_proj": 1,
+    }
+    assert [site.fold for site in sites.values()] == [
+        Fold("input_layernorm", "norm"),
+        Fold("self_attn.v_proj", "rows", kv_heads=2, repeat=2),
+        Fold("post_attention_layernorm", "norm"),
+        Fold("mlp.up_proj", "rows"),
+    ]
+    assert sites["down_proj"].residual == Residual("post_attention_layernorm", 1)
+
+
+def test_folds_are_found_by_behaviour():
+    assert sites_of("gemma3_text")["gate_proj"].fold == Fold("pre_feedforward_layernorm", "norm", offset=1)
+    assert sites_of("gemma3_text")["down_proj"].residual is None
+    assert sites_of("olmo2")["q_proj"].fold is None
+    assert sites_of("phi3")["down_proj"].fold == Fold("mlp.gate_up_proj", "rows")
+    assert sites_of("deepseek_v3")["o_proj"].fold == Fold("self_attn.kv_b_proj", "rows", blocks=4)
+    assert sites_of("granitemoe")["o_proj"].residual == Residual("input_layernorm", 0.5)
+
+
+def test_routers_and_shared_experts_share_the_experts_site():
+    site = sites_of("qwen2_moe")["experts"]
+    assert sorted(site.routers) == ["mlp.gate.weight", "mlp.shared_expert_gate.weight"]
+    assert [linear.name for linear in site.linears] == ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]
+
+
+def test_clamped_experts_do_not_fold():
+    assert discover(skeleton_of("mixtral"))[0].experts.folds
+    assert not discover(skeleton_of("gpt_oss"))[0].experts.folds
+
+
+def test_a_full_size_config_is_probed_without_its_weights():
+    skeleton = Skeleton(transformers.AutoConfig.for_model("deepseek_v3"), torch.bfloat16, torch.device("cpu"))
+    layers = discover(skeleton)
+    assert [bool(layer.experts) for layer in layers] == [False] * 3 + [True] * 58
+    assert Linear("self_attn.o_proj", 7168, 16384) in layers[-1].linears
+    assert all(site.fold for site in layers[-1].sites)
+
+
+@pytest.mark.parametrize(("family", "reason"), [("llama4_text", "holds experts"), ("gpt2", "no torch.nn.Linear")])
+def test_families_that_would_be_skipped_in_silence_are_refused(family, reason):
+    with pytest.raises(RayquantError, match=reason):
+        discover(skeleton_of(family))
+
+
+def test_passes_stop_at_their_input_and_attention_runs_once(monkeypatch):
+    model, ids, skeleton = tiny.make_model("llama"), tiny.probe_ids(), skeleton_of("llama")
+    structure, layer = discover(skeleton)[0], skeleton.blank_layer(0)
+    install(layer, model.model.layers[0].state_dict())
+    calls = []
+    for name in ("linear", "scaled_dot_product_attention"):
+        original = getattr(torch.nn.functional, name)
+        monkeypatch.setattr(
+            torch.nn.functional, name, lambda *a, f=original, n=name, **k: calls.append(n) or f(*a, **k)
+        )
+    run = ShardRun(Layer(layer, structure), [skeleton.call(0, ids, model.model.embed_tokens(ids))])
+    linears_so_far = []
+    for site in structure.sites:
+        run.input_of(site.tap)
+        linears_so_far.append(calls.count("linear"))
+    run.outputs()
+    assert linears_so_far == [0, 3, 4, 6]
+    assert (calls.count("linear"), calls.count("scaled_dot_product_attention")) == (7, 1)
+
+
+def test_a_one_plus_w_norm_stays_exact_in_bfloat16():
+    fold, weight = Fold("norm", "norm", offset=1), torch.tensor([0.3, -0.2, 0.0, -1.0]).bfloat16()
+    scales = realisable(fold, torch.tensor([16.0, 90.0, 0.1, 3.0]), weight, torch.bfloat16)
+    stored = fold_site("norm.weight", weight.float(), Site("tap", 4, (), fold=fold), scales).bfloat16()
+    assert torch.allclose((1 + stored.float()) * scales, 1 + weight.float())
