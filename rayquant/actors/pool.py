@@ -18,8 +18,14 @@ Receipt = TypeVar("Receipt")
 
 _MOST_DEFAULT_THREADS = 8
 _START_SECONDS = 180
-# Without these, glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_MEMORY_SETTINGS = {
+    # Otherwise glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    # oneDNN compiles a kernel for each number of rows that an expert gets, and by default keeps 700 MB of them.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 
 
 def local_cores() -> int:
@@ -129,7 +135,7 @@ def open_pool(settings: ClusterSettings, earlier_threads: int | None = None) -> 
         from rayquant.actors.actor import Actor
 
         placement = _place_on_cluster(settings.workers, threads)
-        variables = {"OMP_NUM_THREADS": str(threads), **_ALLOCATOR}
+        variables = {"OMP_NUM_THREADS": str(threads), **_MEMORY_SETTINGS}
         if placement.cpus < threads and not placement.gpus:
             variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
         options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "runtime_env": {"env_vars": variables}}

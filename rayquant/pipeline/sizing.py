@@ -15,7 +15,7 @@ _GIB = 1 << 30
 _CPU_BUDGET, _GPU_BUDGET_SHARE = 4 * _GIB, 0.6
 # Large enough for full-speed products, and on a CPU small enough to stay in its cache.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
-_MOST_EXPERTS_PER_GROUP = {"cpu": 8, "cuda": 32}
+_MOST_EXPERTS_PER_GROUP = {"cpu": 4, "cuda": 32}
 # So that several actors have work even in a small model.
 _LEAST_GROUPS, _WANTED_SHARDS = 4, 128
 _HELD_OUT_SHARE = 16
