@@ -150,3 +150,30 @@ def test_5_bytes_do_not_depend_on_actors_or_interruptions(quantize, models, fami
     quantize(source, "stopped", workers=2, stop_after_layer=0, **settings)
     assert digests(quantize(source, "stopped", workers=1, **settings)) == wanted
     assert "may differ" not in quantize.notices
+
+
+ON_TWO_NODES = """
+import sys, rayquant
+from rayquant.actors.startup import environment, loopback_environment
+with loopback_environment() as home:
+    from ray.cluster_utils import Cluster
+    with environment({"HOME": str(home)}):
+        head = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "num_cpus": 0, "num_gpus": 0}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        for _ in range(2):
+            cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0)
+    try:
+        settings = {"calibration": sys.argv[3], "group_size": 32, "threads": 1}
+        rayquant.quantize(sys.argv[1], sys.argv[2], address=cluster.address, **settings)
+    finally:
+        cluster.shutdown()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="one GPU cannot be two nodes")
+def test_5_bytes_do_not_depend_on_nodes(quantize, models, rows_file, tmp_path):
+    source, out = models("qwen2_moe"), tmp_path / "nodes"
+    wanted = digests(quantize(source))
+    subprocess.run([sys.executable, "-c", ON_TWO_NODES, source, out, rows_file], check=True, timeout=200)
+    assert digests(out) == wanted
+    assert {row["actor"] for row in report_of(out)} == {0, 1}

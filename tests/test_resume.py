@@ -51,6 +51,13 @@ def test_a_crash_resumes_from_saved_or_replayed_activations(quantize, models, me
     assert not (tmp_path / "work").exists()
 
 
+def test_files_that_appear_in_the_work_directory_are_left_there(quantize, models, tmp_path):
+    quantize(models("mixtral"), work_dir=tmp_path / "work", stop_after_layer=0)
+    (tmp_path / "work" / "notes.txt").write_text("mine")
+    quantize(models("mixtral"), work_dir=tmp_path / "work")
+    assert [file.name for file in (tmp_path / "work").iterdir()] == ["notes.txt"]
+
+
 def test_a_crash_in_assembly_quantizes_nothing_again(quantize, models):
     wanted = digests(quantize(models("mixtral"), "unbroken"), "*.json")
     with pytest.raises(RayquantError, match="plug"):

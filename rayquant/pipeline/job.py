@@ -11,7 +11,6 @@ from rayquant.events import Listener, Notice, Report, Stage, Started, Summary
 from rayquant.formats.tensor_files import read_model_headers
 from rayquant.pipeline import assembly, planning
 from rayquant.pipeline.dispatch import Dispatcher, drive
-from rayquant.pipeline.identity import JOB_FILE
 from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.layer_loop import LayerLoop, stop_if_blown_up
 from rayquant.pipeline.model_facts import ModelFacts
@@ -52,10 +51,7 @@ class Job:
     def conclude(self) -> Summary:
         """For a job whose output is whole."""
         summary = self._summary(read_report(self.out), self.layers, finished=True)
-        # The file that says whose folder it is goes last, so that a run which is killed here can finish the removal.
-        for name in sorted(self.work.folder.names(), key=lambda name: name == JOB_FILE):
-            self.work.folder.remove(name)
-        self.work.folder.remove()
+        self.work.clear()
         return summary
 
     def _plan(self, pool: Pool) -> Plan:
@@ -88,7 +84,7 @@ class Job:
 
     def _commit_layers(self, pool: Pool, plan: Plan, commits: list[Commit], end: int) -> list[Commit]:
         async def commit(tasks: Dispatcher) -> list[Commit]:
-            rows = await self.data.complete(tasks, self.work.folder, self.settings.seed)
+            rows = await self.data.complete(tasks, self.work, self.settings.seed)
             self.listener(Started(self.layers, len(commits)))
             return await LayerLoop(tasks, plan, self.work, self.settings, commits, end).run(rows)
 

@@ -1,6 +1,5 @@
 """The rows that a job calibrates on and checks itself with: from files, or sampled from the model."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,14 +13,13 @@ from rayquant.methods.registry import METHODS
 from rayquant.pipeline.dispatch import Dispatcher, gathered
 from rayquant.pipeline.model_facts import vocabulary_of
 from rayquant.pipeline.source import Source
+from rayquant.pipeline.work_directory import WorkDirectory
 from rayquant.plan import Execution
 from rayquant.settings import Settings
-from rayquant.storage import Folder
 
 CHECK_ROWS, CHECK_LENGTH = 4, 256
 _FILE_SAMPLES, _SAMPLED_ROWS, _SAMPLED_LENGTH = 128, 32, 512
 _SAMPLING_BATCH_TOKENS = 20_000
-_SAMPLES_FILE = "samples.json"
 
 
 @dataclass(frozen=True)
@@ -68,19 +66,20 @@ class JobData:
                 "250,000 tokens of text like that which the model will serve, as plain text or JSON Lines."
             )
 
-    async def complete(self, tasks: Dispatcher, work: Folder, seed: int) -> Rows:
+    async def complete(self, tasks: Dispatcher, work: WorkDirectory, seed: int) -> Rows:
         """All the rows. Those that are sampled are kept in the work directory, for a resume to find."""
         if not self.is_sampled:
             return self.rows
-        if not work.has(_SAMPLES_FILE):
+        if not (rows := work.samples()):
             count, length = len(self.lengths) + CHECK_ROWS, self.lengths[0]
             step, stage = max(1, _SAMPLING_BATCH_TOKENS // length), Stage("sampling calibration text")
             batches = await gathered(
                 tasks.run(stage, sampling_task.sample, min(step, count - start), length, seed << 24 | start)
                 for start in range(0, count, step)
             )
-            work.write(_SAMPLES_FILE, json.dumps([row for batch in batches for row in batch.receipt]).encode())
-        sampled = [np.array(row, dtype=np.int64) for row in json.loads(work.read(_SAMPLES_FILE))]
+            rows = [row for batch in batches for row in batch.receipt]
+            work.store_samples(rows)
+        sampled = [np.array(row, dtype=np.int64) for row in rows]
         return Rows(sampled[:-CHECK_ROWS], self.rows.checks or _shortened(sampled[-CHECK_ROWS:]))
 
 

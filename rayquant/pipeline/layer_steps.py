@@ -27,6 +27,7 @@ class LayerSteps:
         self.tasks, self.method, self.layer = tasks, method, layer
         self.structure, self.groups = plan.layers[layer], plan.expert_groups(layer)
         self.dense_sites = [site for site in self.structure.sites if site.linears]
+        self.is_last = layer == len(plan.layers) - 1
         self.trains = plan.execution.holds_out
         self.counted = slice(-1 if self.trains else None)
         """The lanes that enter statistics."""
@@ -42,8 +43,8 @@ class LayerSteps:
         if self.is_pipelined:
             return start(self._solve_at_once(surveys)), Streams(source, [])
         commit = start(self._solve_in_order(await streams.pairs(), await gathered(surveys)))
-        ours = Streams([], streams.ours).advanced(self.tasks, self.layer, (await commit).parts).ours
-        return commit, Streams(source, ours)
+        onward = Streams([], [] if self.is_last else streams.ours)
+        return commit, Streams(source, onward.advanced(self.tasks, self.layer, (await commit).parts).ours)
 
     async def _solve_at_once(self, pending: Sequence[Awaitable[Routed]]) -> Commit:
         """Nothing here depends on any rounding, so nothing waits but for the scales."""

@@ -7,6 +7,8 @@ layer-0007/<part>-<hash>.safetensors
 activations-0008/manifest.json    what layer 8 follows on from
 """
 
+import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,11 +19,13 @@ from pydantic import TypeAdapter, ValidationError
 from rayquant.actors.messages import Solved, layer_folder
 from rayquant.events import LayerCheck, LinearRecord, Scores
 from rayquant.formats.tensor_files import Part
+from rayquant.pipeline.identity import JOB_FILE
 from rayquant.plan import Execution, Plan
 from rayquant.storage import Folder
 
 DEFAULT_NAME = ".rayquant-work"
-_PLAN_FILE, _MANIFEST = "plan.json", "manifest.json"
+_PLAN_FILE, _SAMPLES_FILE, _MANIFEST = "plan.json", "samples.json", "manifest.json"
+_OUR_NAMES = re.compile(r"(layer|activations)-\d+|(plan|samples)\.json|\w+\.json\.\w+\.partial")
 _SAVES_KEPT = 2
 Content = TypeVar("Content")
 
@@ -101,8 +105,23 @@ class WorkDirectory:
             if int(name.rpartition("-")[2]) > after:
                 self.folder.remove(name)
 
+    def samples(self) -> list[list[int]] | None:
+        return self._read(_SAMPLES_FILE, list[list[int]])
+
+    def store_samples(self, rows: list[list[int]]) -> None:
+        self.folder.write(_SAMPLES_FILE, json.dumps(rows).encode())
+
+    def clear(self) -> None:
+        """Remove what jobs write here, and the folder if that was all."""
+        for name in filter(_OUR_NAMES.fullmatch, self.folder.names()):
+            self.folder.remove(name)
+        # Last, so that a run which is killed before this point can still tell that the folder is its own.
+        self.folder.remove(JOB_FILE)
+        if not self.folder.names():
+            self.folder.remove()
+
     def _save_folders(self) -> list[str]:
-        return [name for name in self.folder.names() if name.startswith("activations-")]
+        return [name for name in self.folder.names() if re.fullmatch(r"activations-\d+", name)]
 
     def _write_manifest(self, folder: str, content: bytes) -> None:
         # Not flushed: after a power cut, a torn manifest or a wrong hash only costs redoing that work.
