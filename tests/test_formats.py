@@ -52,6 +52,15 @@ def test_routers_stay_float_and_the_config_says_so(quantize, models, name):
     assert all(distance(after[key], before[key]) < 0.3 for key in before)
 
 
+def test_loaders_that_would_give_wrong_outputs_are_named_up_front(quantize, models):
+    quantize(models("mixtral"), "mixtral", method="rtn", format="awq")
+    assert "GPTQModel" in quantize.notices
+    quantize(models("granitemoe"), "granite", method="rtn")
+    assert "Do not load the result with transformers" in quantize.notices
+    quantize(models("mixtral"), "default", method="rtn")
+    assert "Do not load" not in quantize.notices
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_stacked_experts_are_written_one_linear_each(quantize, models, family):
     source = models(family)

@@ -67,6 +67,8 @@ def cautions(recipe: Recipe, source: Source, facts: ModelFacts, data: JobData) -
         yield f"Do not load the result with transformers, which replaces {what} quantized experts with random ones."
     elif experts and not scheme.symmetric:
         yield "transformers does not load asymmetric experts."
+    if experts and recipe.format != "compressed-tensors" and experts.projections[-1] != "down_proj":
+        yield "Do not load it with GPTQModel either, which expects other names for these experts than the engines do."
 
 
 def _group_size(asked: int | None, shapes: Mapping[str, tuple[int, int]]) -> int:
