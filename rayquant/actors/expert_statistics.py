@@ -28,7 +28,10 @@ class OurStream:
 
     def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
         """`rounded` has its first projections as they are stored."""
-        return Statistics.stack([Statistics.of(_hidden(rounded, i, r.inputs, r.gates)) for i, r in self.each()])
+        return self._behind_first(rounded)
+
+    def _behind_first(self, group: ExpertGroup) -> Statistics:
+        return Statistics.stack([Statistics.of(_hidden(group, i, r.inputs, r.gates)) for i, r in self.each()])
 
 
 class SourceStream(OurStream):
@@ -37,7 +40,7 @@ class SourceStream(OurStream):
     @cached_property
     def unscaled_down(self) -> Statistics:
         """Of down's inputs in the source, to choose its channel scales by."""
-        return Statistics.stack([Statistics.of(_hidden(self.source, i, r.inputs, r.gates)) for i, r in self.each()])
+        return self._behind_first(self.source)
 
     def first(self) -> Statistics:
         return super().first() if self.input_scales is None else super().first().divided(self.input_scales)
@@ -58,7 +61,7 @@ class BothStreams(OurStream):
         indices = range(len(source.ids))
         self._down_prior = Statistics.stack([Statistics.of(self._source_hidden(i, self.unrouted)) for i in indices])
 
-    @cached_property
+    @property
     def unscaled_down(self) -> Statistics:
         return Statistics.stack([Statistics.of(hidden) for hidden in self._wanted]) + self._down_prior
 

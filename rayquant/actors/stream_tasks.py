@@ -24,7 +24,9 @@ def embed(worker: Worker, shards: list[list[Row]]) -> Outcome[None]:
         with installed(skeleton.model, tensors):
             return _checked([[Batch(batch, skeleton.embed(batch)) for batch in shard] for shard in ids])
 
-    return Outcome(None, tuple(map(embedded, worker.outer_tensors(skeleton.head_name))))
+    source, ours = worker.outer_tensors(skeleton.head_name)
+    first = embedded(source)
+    return Outcome(None, (first, first if ours is source else embedded(ours)))
 
 
 def advance(worker: Worker, weights: Weights, lane: Lane) -> Outcome[None]:
