@@ -1,0 +1,81 @@
+"""One file of data, wherever it lies, as decompressed bytes or as text."""
+
+import io
+import lzma
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TextIO
+
+import pyarrow as pa
+
+from rayquant.calibration.file_kinds import FileKind
+from rayquant.errors import RayquantError, first_line
+
+BLOCK_BYTES = 1 << 20
+MAX_UNPACKED_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    stored_bytes: Callable[[], AbstractContextManager[Any]]
+
+    @property
+    def kind(self) -> FileKind:
+        return FileKind.of(self.name)
+
+    @contextmanager
+    def stream(self) -> Iterator[IO[bytes]]:
+        """What fails inside the block, in a parser too, is reported as this file's failure."""
+        try:
+            with self.stored_bytes() as stored:
+                if self.kind.codec == "xz":  # pyarrow has no such codec.
+                    with lzma.LZMAFile(stored) as unpacked:
+                        yield unpacked
+                else:
+                    yield pa.CompressedInputStream(stored, self.kind.codec) if self.kind.codec else stored
+        except (OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, pa.ArrowException) as error:
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise RayquantError(f"{self.name} cannot be read as {self.kind.format} ({reason}).") from None
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """For formats that keep their index at the end, which a compressed file yields only once it is unpacked."""
+        with self.stream() as stream:
+            if not self.kind.codec:
+                yield stream
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                while block := stream.read(BLOCK_BYTES):
+                    unpacked.write(block)
+                    if unpacked.tell() > MAX_UNPACKED_BYTES:
+                        raise RayquantError(
+                            f"{self.name} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
+                            "decompress it, so that it can be read in part."
+                        )
+                yield unpacked
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """Bad bytes are let through, so that `check_utf8` can name their line and ignore those that are not used."""
+        with self.stream() as stream:
+            yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+    def check_utf8(self, text: str, first_line_number: int = 1) -> None:
+        try:
+            text.encode()
+            # UTF-16 without a byte-order mark passes for UTF-8, with a NUL for every other character.
+            position = text.find("\0")
+        except UnicodeEncodeError as error:
+            position = error.start
+        if position >= 0:
+            line = first_line_number + text.count("\n", 0, position)
+            raise RayquantError(f"{self.name}, line {line}, is not UTF-8 text; save the file as UTF-8.")
+
+    def read_text(self, characters: int) -> str:
+        with self.text() as file:
+            text = file.read(characters)
+        self.check_utf8(text)
+        return text
