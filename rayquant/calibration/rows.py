@@ -1,27 +1,19 @@
-"""Turning a file into rows of token ids."""
+"""Rows of token ids, taken from several sources in proportion to their weights."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from random import Random
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from rayquant.calibration.sampling import Sampling
+from rayquant.calibration.source_rows import DEFAULT_TEXT_LENGTH, SourceRows
+from rayquant.calibration.sources import DataSource
+from rayquant.calibration.vocabulary import Row, Vocabulary
 from rayquant.errors import RayquantError
 
-Row = NDArray[np.int64]
-
-DEFAULT_TEXT_LENGTH = 2048
-MAX_LINE_CHARACTERS = 64 << 20
-_JSON_LINES_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_OTHER_DATA_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip"}
-# Plain text is read up to the larger of these, which leaves enough to spread the rows over.
-_LEAST_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN = 4 << 20, 8
+__all__ = ["Row", "Rows", "Sampling", "Vocabulary", "digest", "read_rows"]
 
 
 class Rows(NamedTuple):
@@ -29,124 +21,55 @@ class Rows(NamedTuple):
     checks: list[Row]
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """What reading data needs to know about the model."""
+def read_rows(
+    sources: Sequence[DataSource],
+    vocabulary: Vocabulary,
+    sampling: Sampling,
+    spare: int = 0,
+    notify: Callable[[str], None] | None = None,
+) -> Rows:
+    """The rows that `sampling` asks for, or all if there are fewer, and up to `spare` others.
 
-    size: int
-    context_length: int | None
-    encode: Callable[[str, bool], list[int]]
-    """Text, and whether to add the tokenizer's special tokens."""
-
-    def row_length(self, asked: int | None, default: int) -> int:
-        if asked and self.context_length and asked > self.context_length:
-            raise RayquantError(f"seq_len is {asked}, and the model's context holds {self.context_length} tokens.")
-        return asked or min(default, self.context_length or default)
-
-
-def check_file(path: Path) -> None:
-    if not path.exists() or path.is_dir():
-        raise RayquantError(f"The data file {path} {'is a folder' if path.exists() else 'does not exist'}.")
-    if path.suffix.lower() in _OTHER_DATA_SUFFIXES:
-        raise RayquantError(f"{path} is a {path.suffix} file, and only plain text and JSON Lines are read.")
-    if path.is_file() and not path.stat().st_size:
-        raise RayquantError(f"{path} is empty.")
-
-
-def read_rows(path: Path, vocabulary: Vocabulary, samples: int, seq_len: int | None, spare: int = 0) -> Rows:
-    """Up to `samples` rows, the first of a JSON Lines file or evenly spaced windows of a text, and `spare` others."""
-    length = vocabulary.row_length(seq_len, DEFAULT_TEXT_LENGTH)
-    with _opened(path) as file:
-        if path.suffix.lower() in _JSON_LINES_SUFFIXES:
-            rows = list(islice(_json_rows(file, path, vocabulary, length, seq_len), samples + spare))
-            found = Rows(rows[:samples], rows[samples:])
-        else:
-            text = file.read(max(_LEAST_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * samples * length))
-            found = _windows(_text_ids(text, path, vocabulary), length, samples, spare)
-    if not found.calibration:
-        raise RayquantError(f"{path} holds no tokens.")
-    return found
+    `notify` gets a sentence for each of several sources that runs out before it has given its share.
+    """
+    # A seq_len that is too long fails here, before any data is fetched.
+    vocabulary.row_length(sampling.seq_len, DEFAULT_TEXT_LENGTH)
+    total_weight, feeds = sum(source.weight for source in sources), []
+    for number, source in enumerate(sources):
+        random = Random(f"{sampling.seed}/{number}") if sampling.shuffle else None
+        rows = SourceRows(source, vocabulary, sampling, source.weight / total_weight, spare, random)
+        feeds.append(_Feed(source, iter(rows)))
+    mixed, calibration, spent = _mixed(feeds, sampling), [], 0
+    while spent < sampling.budget and (row := next(mixed, None)) is not None:
+        calibration.append(row)
+        spent += sampling.cost(len(row))
+    for feed in feeds:
+        if notify and feed.has_run_out and len(feeds) > 1:
+            unit = "tokens" if sampling.tokens else "rows"
+            notify(f"{feed.source} ran out of {unit} at {feed.spent:,}, before it had given its share.")
+    return Rows(calibration, list(islice(mixed, spare)))
 
 
 def digest(rows: Sequence[Row]) -> str:
     return hashlib.sha256(b"".join(len(row).to_bytes(8, "little") + row.tobytes() for row in rows)).hexdigest()
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise RayquantError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+@dataclass
+class _Feed:
+    source: DataSource
+    rows: Iterator[Row]
+    spent: int = 0
+    has_run_out: bool = False
 
 
-def _text_ids(text: str, path: Path, vocabulary: Vocabulary) -> Row:
-    if "\0" in text:
-        raise RayquantError(f"{path} is not UTF-8 text; save it as UTF-8.")
-    return _checked(vocabulary.encode(text, False) if text.strip() else [], vocabulary, str(path))
-
-
-def _windows(ids: Row, length: int, samples: int, spare: int) -> Rows:
-    """The short last window counts only if the whole ones are too few."""
-    windows = _split(ids, length)
-    chosen = _evenly_spaced(range(len(windows) if len(windows) <= samples else len(ids) // length), samples)
-    others = _evenly_spaced(sorted(set(range(len(windows))) - set(chosen)), spare)
-    return Rows([windows[index] for index in chosen], [windows[index] for index in others])
-
-
-def _evenly_spaced(values: Sequence[int], count: int) -> list[int]:
-    # torch's own rounding, so that other tools which space their windows this way get the same ones.
-    import torch
-
-    places = torch.linspace(0, len(values) - 1, min(count, len(values))).long().tolist()
-    return list(values) if count >= len(values) else [values[place] for place in places]
-
-
-def _json_rows(
-    file: TextIO, path: Path, vocabulary: Vocabulary, text_length: int, seq_len: int | None
-) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
-        place = f"{path}, line {number},"
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise RayquantError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            raise RayquantError(f"{place} is not valid JSON; each line should hold one whole object.") from None
-        fields = record if isinstance(record, dict) else {}
-        if fields.get("input_ids") is not None:
-            ids = _checked(_without_padding(fields, place), vocabulary, place)
-            yield from _split(ids, seq_len or vocabulary.context_length or max(1, len(ids)))
-        elif isinstance(text := fields.get("text"), str):
-            if not text.isascii() and text.encode(errors="replace").decode() != text:
-                raise RayquantError(f"{place} has half of a surrogate pair in its text.")
-            yield from _split(
-                _checked(vocabulary.encode(text, True) if text.strip() else [], vocabulary, place), text_length
-            )
+def _mixed(feeds: list[_Feed], sampling: Sampling) -> Iterator[Row]:
+    """Each row comes from the source furthest behind its share (Sainte-Laguë), so every prefix is in proportion."""
+    while remaining := [feed for feed in feeds if not feed.has_run_out]:
+        feed = min(remaining, key=lambda feed: (feed.spent + 0.5) / feed.source.weight)
+        if (row := next(feed.rows, None)) is not None:
+            feed.spent += sampling.cost(len(row))
+            yield row
+        elif feed.spent:
+            feed.has_run_out = True
         else:
-            raise RayquantError(f"{place} is not an object with a 'text' string or an 'input_ids' list.")
-
-
-def _without_padding(record: dict[str, Any], place: str) -> list[int]:
-    ids, mask = record["input_ids"], record.get("attention_mask")
-    if not isinstance(ids, list) or set(map(type, ids)) - {int}:
-        raise RayquantError(f"{place} has input_ids that are not a list of whole numbers.")
-    if mask is None:
-        return ids
-    if not isinstance(mask, list) or len(mask) != len(ids) or any(keep not in (0, 1) for keep in mask):
-        raise RayquantError(f"{place} has an attention_mask that is not a 0 or 1 for each of its input_ids.")
-    return [token for token, keep in zip(ids, mask, strict=True) if keep]
-
-
-def _checked(ids: list[int], vocabulary: Vocabulary, place: str) -> Row:
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < vocabulary.size:
-            raise RayquantError(f"{place} has the token id {token}, outside the vocabulary of {vocabulary.size}.")
-    return np.array(ids, dtype=np.int64)
-
-
-def _split(ids: Row, length: int) -> list[Row]:
-    return [ids[start : start + length] for start in range(0, len(ids), length)]
+            raise RayquantError(f"{feed.source} holds no tokens.")

@@ -1,0 +1,35 @@
+"""Cutting and joining token ids to rows of a length."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from rayquant.calibration.vocabulary import Row, Vocabulary
+from rayquant.errors import RayquantError
+
+
+def split(ids: Row, length: int) -> list[Row]:
+    return [ids[start : start + length] for start in range(0, len(ids), length)]
+
+
+def packed(documents: Iterable[Row], separator: Row, length: int) -> Iterator[Row]:
+    """Full rows, and at the end a shorter one of what is left."""
+    rest = gap = separator[:0]
+    for ids in documents:
+        joined = np.concatenate([rest, gap, ids])
+        whole = len(joined) - len(joined) % length
+        yield from split(joined[:whole], length)
+        rest = joined[whole:]
+        # Templates and some tokenizers end a document with EOS themselves.
+        gap = separator[:0] if np.array_equal(ids[-len(separator) :], separator) else separator
+    yield from split(rest, length)
+
+
+def separator_ids(separator: str | None, vocabulary: Vocabulary) -> Row:
+    if separator is not None:
+        ids = vocabulary.encode([separator], special_tokens=False)[0] if separator else []
+    elif (end := vocabulary.tokenizer().eos_token_id) is not None:
+        ids = [end]
+    else:
+        raise RayquantError("The tokenizer has no EOS token to put between packed documents; give a separator.")
+    return vocabulary.checked(ids, "The separator")

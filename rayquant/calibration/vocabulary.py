@@ -1,0 +1,36 @@
+"""What reading data needs to know about the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayquant.errors import RayquantError
+
+Row = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    context_length: int | None
+    tokenizer: Callable[[], Any]
+    """Gives a transformers tokenizer. It is called often, so it should cache, and only if there is text to encode."""
+
+    def row_length(self, asked: int | None, default: int) -> int:
+        if asked and self.context_length and asked > self.context_length:
+            raise RayquantError(f"seq_len is {asked}, and the model's context holds {self.context_length} tokens.")
+        return asked or min(default, self.context_length or default)
+
+    def encode(self, texts: list[str], special_tokens: bool) -> list[list[int]]:
+        encoded = self.tokenizer()(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)
+        ids: list[list[int]] = encoded["input_ids"]
+        return ids
+
+    def checked(self, ids: list[int], place: str) -> Row:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.size:
+                raise RayquantError(f"{place} has the token id {token}, outside the vocabulary of {self.size}.")
+        return np.array(ids, dtype=np.int64)
