@@ -3,12 +3,11 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Evaluation, Event, Listener, Notice, Stage, Summary
+from rayquant.events import Evaluation, Event, Forecast, Listener, Notice, Stage, Status, Summary
 from rayquant.settings import EvalSettings, Settings, parse
 
 PathLike = str | os.PathLike[str]
@@ -21,7 +20,7 @@ def _ignore(event: Event) -> None:
 def quantize(
     model: PathLike, out: PathLike, *, config: PathLike | None = None, on_event: Listener = _ignore, **settings: Any
 ) -> Summary:
-    """Quantize `model`, a folder or hub id, into the folder `out`. The same call again resumes.
+    """Quantize `model`, a folder, URI or hub id, into `out`. The same call again resumes.
 
     `settings` are the fields of `rayquant.settings.Settings`, and override those of the recipe file `config`.
     `on_event` is told of progress, from any thread. Raises `RayquantError`.
@@ -40,10 +39,39 @@ def quantize(
             return summary
         on_event(Stage("starting"))
         earlier = request.work.earlier_execution()
-        with open_pool(request.settings, earlier.threads if earlier else None) as pool:
+        with open_pool(request.settings, on_event, earlier.threads if earlier else None) as pool:
             from rayquant.pipeline.job import Job
 
             return Job(request, on_event, started).run(pool)
+
+
+def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | None = None, **settings: Any) -> Forecast:
+    """What `quantize` would do and need, from the config and the headers alone. Nothing is written."""
+    from rayquant.actors.pool import open_pool
+    from rayquant.actors.startup import is_shared
+    from rayquant.pipeline.request import check_data, folders_for
+    from rayquant.pipeline.source import Source
+
+    with _system_errors_explained(), ExitStack() as stack:
+        chosen = parse(Settings, settings, config)
+        check_data(chosen)
+        folders = folders_for(model, out, chosen) if out else (None, None)
+        source = Source.open(model, download=False)
+        pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
+        from rayquant.actors.device import private_cluster
+        from rayquant.pipeline.forecast import forecast
+        from rayquant.pipeline.planning import Planner
+
+        return forecast(Planner(chosen, source), pool.cluster() if pool else private_cluster(chosen), *folders)
+
+
+def status(out: PathLike) -> Status:
+    """The progress of the job that writes `out`, from any machine that can read it."""
+    from rayquant.pipeline.progress import read_status
+    from rayquant.storage import Folder
+
+    with _system_errors_explained():
+        return read_status(Folder.at(out))
 
 
 def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ignore, **settings: Any) -> Evaluation:
@@ -52,18 +80,19 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     `settings` are the fields of `rayquant.settings.EvalSettings`. Raises `RayquantError`.
     """
     from rayquant.actors.pool import open_pool
-    from rayquant.calibration.rows import check_file
+    from rayquant.calibration.sources import check_sources
+    from rayquant.pipeline.request import downloads
     from rayquant.pipeline.source import Source
 
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
-        check_file(Path(chosen.text))
-        source, candidate = Source.open(model), Source.open(checkpoint)
+        check_sources(chosen.text)
+        source, candidate = (Source.open(one, downloads(chosen)) for one in (model, checkpoint))
         on_event(Stage("starting"))
-        with open_pool(chosen) as pool:
+        with open_pool(chosen, on_event) as pool:
             from rayquant.pipeline import evaluation
 
-            return evaluation.evaluate(source, candidate, chosen, pool, on_event)
+            return evaluation.evaluate(source, candidate, chosen, pool)
 
 
 @contextmanager

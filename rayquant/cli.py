@@ -14,11 +14,15 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from rayquant import __version__, api
+from rayquant.calibration.sources import DataSource
 from rayquant.errors import RayquantError
 from rayquant.settings import EvalSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
+Model = Annotated[str, typer.Argument(help="A folder, an s3:// or gs:// URI, or an id on the Hugging Face hub.")]
+RecipeFile = Annotated[str | None, typer.Option(help="A YAML recipe with any settings; flags win.", metavar="FILE")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 _INTERRUPTED = 130
 
 
@@ -33,10 +37,13 @@ def _with_flags(model: type[BaseModel]) -> Callable[[Command], Command]:
     """Give a command a flag for each setting. Values stay text, for the settings model to parse and judge."""
 
     def flag(name: str, field: FieldInfo) -> inspect.Parameter:
-        is_switch = field.annotation is bool
-        default = "" if field.default is None or field.is_required() or is_switch else f" [default: {field.default}]"
+        is_switch = field.annotation in (bool, bool | None)
+        default = (
+            "" if field.default in (None, ()) or field.is_required() or is_switch else f" [default: {field.default}]"
+        )
         option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch else metavar(field))
-        annotation: Any = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+        kind: Any = bool if is_switch else list[str] if field.annotation == tuple[DataSource, ...] else str
+        annotation: Any = Annotated[kind | None, option]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def decorate(command: Command) -> Command:
@@ -64,11 +71,9 @@ def _root(
 @app.command()
 @_with_flags(Settings)
 def quantize(
-    model: Annotated[str, typer.Argument(help="A folder, or a model's id on the Hugging Face hub.")],
+    model: Model,
     out: Annotated[str, typer.Argument(help="A new or empty folder, or that of the job to resume.")],
-    config: Annotated[
-        str | None, typer.Option(help="A YAML recipe with any settings; flags win.", metavar="FILE")
-    ] = None,
+    config: RecipeFile = None,
     **flags: Any,
 ) -> None:
     """Quantize MODEL into OUT. The same command again resumes."""
@@ -80,12 +85,41 @@ def quantize(
         print("\n".join(map(printable, summary_lines(summary))))
 
 
+@app.command()
+@_with_flags(Settings)
+def plan(
+    model: Model,
+    out: Annotated[str | None, typer.Argument(help="If given, its folder and disk are checked too.")] = None,
+    config: RecipeFile = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Show what quantize would do and need, from headers alone."""
+    from rayquant.console import forecast_lines, printable
+
+    with _failures_as_sentences("Interrupted."):
+        forecast = api.plan(model, out, config=config, **_given(flags))
+        print(json.dumps(asdict(forecast)) if as_json else "\n".join(map(printable, forecast_lines(forecast))))
+
+
+@app.command()
+def status(
+    out: Annotated[str, typer.Argument(help="The job's output folder or URI.")], as_json: AsJson = False
+) -> None:
+    """Show the progress of a running, stopped or finished job."""
+    from rayquant.console import printable, status_lines
+
+    with _failures_as_sentences("Interrupted."):
+        found = api.status(out)
+        print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, status_lines(found))))
+
+
 @app.command("eval")
 @_with_flags(EvalSettings)
 def evaluate(
-    model: Annotated[str, typer.Argument(help="The source: a folder, or a model's id on the Hugging Face hub.")],
+    model: Model,
     out: Annotated[str, typer.Argument(help="A checkpoint of it, by any tool, in a format that rayquant writes.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Measure how far OUT is from MODEL: KL, perplexity, top-1 agreement, and each layer's error."""

@@ -10,7 +10,19 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rayquant.events import Evaluation, Event, LayerCheck, LayerDone, Notice, Scores, Stage, Started, Summary
+from rayquant.events import (
+    Evaluation,
+    Event,
+    Forecast,
+    LayerCheck,
+    LayerDone,
+    Notice,
+    Scores,
+    Stage,
+    Started,
+    Status,
+    Summary,
+)
 
 # Without a terminal, a stage gets a line only if nothing else was said for this long.
 _QUIET_SECONDS = 20
@@ -75,9 +87,13 @@ class ProgressDisplay:
 
 def summary_lines(summary: Summary) -> list[str]:
     if not summary.finished:
-        return [
-            f"Stopped with {summary.committed_layers} of {summary.layers} layers committed; the same command goes on."
-        ]
+        stopped = f"Stopped with {summary.committed_layers} of {summary.layers} layers committed"
+        if summary.estimated_seconds is None:
+            return [f"{stopped}; the same command goes on."]
+        estimate = (
+            f"All {summary.layers} layers would take about {_duration(summary.estimated_seconds)} on this cluster."
+        )
+        return [f"{stopped}; the same command without --pilot goes on.", estimate]
     lines = [f"Wrote {summary.out}: {summary.weight_bytes / 1e6:,.1f} MB of weights, in {_duration(summary.seconds)}."]
     if records := summary.report.records:
         experts = {(record.layer, record.expert) for record in records if record.expert is not None}
@@ -93,6 +109,36 @@ def summary_lines(summary: Summary) -> list[str]:
     if scores := summary.report.scores:
         lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
     return lines
+
+
+def status_lines(status: Status) -> list[str]:
+    line = (
+        f"{status.state.capitalize()}: {status.method}, {status.committed_layers} of {status.layers} layers committed"
+    )
+    lines = [line + (f", about {_duration(status.seconds_left)} left." if status.seconds_left else ".")]
+    lines += [status.message] if status.message else []
+    lines += [f"Check rows after layer {status.check.layer}: {_drift(status.check)}."] if status.check else []
+    return [*lines, f"Check rows: {_scores(status.scores)}."] if status.scores else lines
+
+
+def forecast_lines(forecast: Forecast) -> list[str]:
+    width = max(len(share.name) for share in forecast.shares)
+    spill = f", of which {_size(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
+    return [
+        forecast.headline,
+        "",
+        *(f"{s.name:<{width}} {s.modules:>7,} x {_size(s.output_bytes):>10}  {s.treatment}" for s in forecast.shares),
+        "",
+        f"Output: {_size(forecast.output_bytes)}; {forecast.bits_per_weight:.2f} bits for each weight, "
+        f"and {forecast.bits_per_quantized_weight:.2f} for each quantized one.",
+        f"Memory: {_size(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
+        f"Object store: {_size(forecast.object_store_bytes)}{spill}.",
+        f"Work directory: up to {_size(forecast.work_directory_bytes)}.",
+        f"Loads in: {', '.join(name for name, reason in forecast.engines.items() if not reason) or 'no engine'}.",
+        f"Tensor-parallel sizes: {', '.join(map(str, forecast.tensor_parallel_sizes))}.",
+        *forecast.cautions,
+        *([f"Cannot run: {reason}" for reason in forecast.shortfalls] or ["This cluster suffices."]),
+    ]
 
 
 def evaluation_lines(evaluation: Evaluation) -> list[str]:
@@ -114,6 +160,10 @@ def _scores(scores: Scores) -> str:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a file's content cannot drive the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
 
 
 def _duration(seconds: float) -> str:

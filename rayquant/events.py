@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,24 @@ class LayerDone:
     check: LayerCheck | None
 
 
-Event = Notice | Started | Stage | LayerDone
+@dataclass(frozen=True)
+class TaskDone:
+    stage: Stage
+    role: str
+    """That of the actor's pool, "dense" or "experts", or "storage" for a task that ran beside the device's work."""
+    actor: int
+    node: str
+    started: float
+    """As `time.time` gave it on the driver."""
+    seconds: float
+    read_bytes: int
+    """From storage."""
+    received_bytes: int
+    """Of tensors, from other nodes."""
+    peak_memory_bytes: int
+
+
+Event = Notice | Started | Stage | LayerDone | TaskDone
 Listener = Callable[[Event], None]
 
 
@@ -102,3 +120,55 @@ class Summary:
     """0 until the job is finished."""
     seconds: float
     """Of this run alone."""
+    estimated_seconds: float | None = None
+    """After a pilot: for all the layers of the job, on this cluster."""
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["running", "stopped", "failed", "finished"]
+    method: str
+    layers: int
+    committed_layers: int
+    seconds_left: float | None = None
+    check: LayerCheck | None = None
+    """Of the last committed layer."""
+    scores: Scores | None = None
+    message: str = ""
+    """Where the job runs, or why it failed."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Modules whose names differ only in their numbers, and that are treated alike."""
+
+    name: str
+    treatment: str
+    modules: int
+    weights: int
+    output_bytes: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `quantize` would do with the same arguments."""
+
+    headline: str
+    layers: int
+    rows: int
+    tokens: int
+    shares: tuple[Share, ...]
+    output_bytes: int
+    bits_per_weight: float
+    bits_per_quantized_weight: float
+    workers: int
+    actor_memory_bytes: int
+    object_store_bytes: int
+    spill_bytes: int
+    work_directory_bytes: int
+    shortfalls: tuple[str, ...]
+    """Why the job cannot run. Empty if the cluster suffices."""
+    engines: dict[str, str | None]
+    """For each, why it will not load the result, or None if it will."""
+    tensor_parallel_sizes: tuple[int, ...]
+    cautions: tuple[str, ...]

@@ -2,23 +2,30 @@
 
 import difflib
 import os
+import reprlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from rayquant.calibration.sources import Sources
 from rayquant.errors import RayquantError, first_line
+from rayquant.rules import PRESETS, Bits, GroupSize, Rule
 
 GROUP_SIZES = range(128, 0, -16)
+_DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
 
 
 def _from_path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _from_digits(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
+def _from_yaml(value: Any) -> Any:
+    try:
+        return yaml.safe_load(value) if isinstance(value, str) else value or ()
+    except yaml.YAMLError:
+        raise ValueError("it should be a list in YAML or JSON") from None
 
 
 def _from_percent(value: Any) -> Any:
@@ -52,6 +59,36 @@ class ClusterSettings(BaseModel):
         description="GiB that an actor may spend on activations and expert groups. "
         "By default 4 on a CPU, and 60% of a GPU's memory.",
     )
+    device: Literal["cpu", "cuda"] | None = Field(None, description="By default GPUs, if the cluster has any now.")
+    expert_workers: int | None = Field(
+        None, ge=1, description="Set this many of the actors aside for experts. By default all actors share all work."
+    )
+    dense_resource: str | None = Field(
+        None, description="Put the actors that are not set aside only on nodes with this Ray resource."
+    )
+    expert_resource: str | None = Field(None, description="Put those for experts only on nodes with this Ray resource.")
+    wait_for_nodes: float = Field(
+        0, ge=0, description="Seconds to wait for an autoscaler to add the nodes that the actors need."
+    )
+    actor_timeout: float = Field(120, gt=0, description="Seconds of silence after which an actor is replaced.")
+    task_timeout: float = Field(14400, gt=0, description="Seconds after which a task is taken to hang, and is redone.")
+    object_store: float | None = Field(
+        None, ge=0.08, description="GiB for a private Ray's object store. By default 15% of the machine's memory."
+    )
+    spill_dir: Location = Field(None, description="Where a private Ray spills. By default its temporary folder.")
+    download: bool | None = Field(
+        None,
+        description="Fetch a hub model to the cache, instead of reading ranges of it as they are needed. "
+        "By default only for a private Ray.",
+    )
+
+    @model_validator(mode="after")
+    def _check_pools(self) -> Self:
+        if self.workers and (self.expert_workers or 0) >= self.workers:
+            raise ValueError("expert_workers should leave at least one of the workers for dense work")
+        if self.expert_resource and not self.expert_workers:
+            raise ValueError("expert_resource needs expert_workers")
+        return self
 
 
 class ResultSettings(BaseModel):
@@ -60,8 +97,8 @@ class ResultSettings(BaseModel):
     model_config = ClusterSettings.model_config
 
     method: Literal["refined", "tuned", "gptq", "awq", "rtn"] = Field("refined", description="How codes are chosen.")
-    bits: Annotated[Literal[2, 3, 4, 8], BeforeValidator(_from_digits)] = Field(4, description="Bits for each weight.")
-    group_size: Annotated[Literal[16, 32, 48, 64, 80, 96, 112, 128, -1] | None, BeforeValidator(_from_digits)] = Field(
+    bits: Bits = Field(4, description="Bits for each weight.")
+    group_size: GroupSize = Field(
         None,
         description="Columns that share a scale, or -1 for a whole row. "
         "By default the largest of 128, 64, 32 that fits.",
@@ -70,8 +107,26 @@ class ResultSettings(BaseModel):
     format: Literal["compressed-tensors", "awq", "gptq"] = Field(
         "compressed-tensors", description="The checkpoint format, which any method can write."
     )
+    rules: Annotated[tuple[Rule, ...], BeforeValidator(_from_yaml)] = Field(
+        (), max_length=1000, description="Settings for some modules, as a YAML list. The first that matches applies."
+    )
+    preset: Literal["experts-only", "attention-8bit", "keep-attention"] | None = Field(
+        None, description="Ready-made rules, which come after your own."
+    )
+    extra_layers: Literal["float", "rtn"] = Field(
+        "float", description="Leave float, or round plainly, the layers that transformers ignores, such as MTP's."
+    )
+    tensor_parallel: int = Field(
+        1, ge=1, description="Choose a group size that fits each rank's slice on this many GPUs."
+    )
+    clip: bool = Field(True, description="Whether awq searches for a clipping of each group.")
+    weight_term: bool = Field(True, description="Whether awq also tries scales that depend on the weights' sizes.")
     samples: int | None = Field(
         None, ge=1, description="The most calibration rows to use. By default 128 from a file, or 32 self-sampled."
+    )
+    tokens: int | None = Field(None, ge=1, description="Instead of samples: as many rows as give this many tokens.")
+    tokens_per_expert: int | None = Field(
+        None, ge=1, description="Instead of samples: as many rows as give each expert this many tokens on average."
     )
     seq_len: int | None = Field(
         None,
@@ -79,7 +134,17 @@ class ResultSettings(BaseModel):
         description="The most tokens in a row; longer rows are split. "
         "By default 2048 for text, 512 when self-sampled, and the model's context length for rows of input_ids.",
     )
-    seed: int = Field(0, ge=0, lt=2**32, description="For self-sampling and training.")
+    column: str | None = Field(None, description="The field to read, for sources that name none.")
+    shuffle: bool = Field(False, description="Take rows in an order that is drawn from the seed.")
+    pack: bool = Field(False, description="Join rows, and cut them to exactly seq_len.")
+    separator: str | None = Field(None, description="The text between packed rows. By default the tokenizer's EOS.")
+    added_tokens: int | None = Field(
+        None,
+        ge=0,
+        description="Tokens that the model writes itself, beside the calibration rows, if it fits one actor. "
+        "By default none, and for tuned twice the rows' tokens, up to 32,768.",
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="For shuffling, self-sampling and training.")
     damping: float = Field(
         0.1, ge=0, description="The share of its own diagonal that is added to a Gram matrix before GPTQ factorises it."
     )
@@ -97,8 +162,14 @@ class ResultSettings(BaseModel):
         description="Switched off, only the method's transforms are applied, and the weights are written as floats.",
     )
 
+    @property
+    def all_rules(self) -> tuple[Rule, ...]:
+        return *self.rules, *PRESETS.get(self.preset or "", ())
+
     @model_validator(mode="after")
-    def _check_format(self) -> Self:
+    def _check_conflicts(self) -> Self:
+        if len(sizes := [name for name in _DATA_SIZES if getattr(self, name)]) > 1:
+            raise ValueError(f"give only one of {' and '.join(sizes)}")
         if self.format == "awq" and self.bits != 4:
             raise ValueError(f"the awq format holds only 4 bits, not {self.bits}")
         return self
@@ -107,12 +178,12 @@ class ResultSettings(BaseModel):
 class Settings(ClusterSettings, ResultSettings):
     """Everything that `rayquant quantize` takes."""
 
-    calibration: Location = Field(
-        None,
-        description="Plain text, or JSON Lines with a text or input_ids field. "
+    calibration: Sources = Field(
+        (),
+        description="A file, a folder or a hub data set of text, chats or input_ids; repeat it to mix several. "
         "By default a model that fits one actor samples its own text.",
     )
-    eval_text: Location = Field(None, description="A file to take the check rows from. By default they are spare rows.")
+    eval_text: Sources = Field((), description="Data to take the check rows from. By default they are spare rows.")
     max_check_error: float = Field(
         1.0, gt=0, description="Stop, resumably, if the check rows' hidden states are off by more than this share."
     )
@@ -121,6 +192,9 @@ class Settings(ClusterSettings, ResultSettings):
     )
     stop_after_layer: int | None = Field(
         None, ge=0, description="Stop once this layer, counted from 0, is committed. Run the command again to go on."
+    )
+    pilot: int | None = Field(
+        None, ge=1, description="Do only this many more layers, and estimate the whole job's time. They are kept."
     )
     save_every: float = Field(
         600, ge=0, description="Seconds between saves of the activations. A resume replays the layers since the last."
@@ -131,7 +205,7 @@ class Settings(ClusterSettings, ResultSettings):
 class EvalSettings(ClusterSettings):
     """Everything that `rayquant eval` takes."""
 
-    text: Annotated[str, BeforeValidator(_from_path)] = Field(description="Plain text or JSON Lines to score on.")
+    text: Sources = Field(min_length=1, description="The data to score on.")
     samples: int = Field(8, ge=1, description="The most rows to score.")
     seq_len: int | None = Field(None, ge=2, description="The most tokens in a row. By default 512.")
 
@@ -141,19 +215,29 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[str] | None = None) -> Model:
     """Settings from a recipe file, overridden by those that are `given`."""
-    values = (_read_recipe(Path(recipe)) if recipe else {}) | given
+    values = _read_recipe(Path(recipe)) if recipe else {}
+    if given.keys() & set(_DATA_SIZES):
+        values = {name: value for name, value in values.items() if name not in _DATA_SIZES}
+    values |= given
     for name in sorted(values.keys() - model.model_fields.keys()):
-        nearest = difflib.get_close_matches(name, model.model_fields, n=1, cutoff=0)[0]
-        raise RayquantError(f"There is no setting {name!r}; the nearest is {nearest!r}.")
+        raise _unknown("setting", name, model)
     try:
         return model(**values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        place = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden" and place.startswith("rules"):
+            raise _unknown("key of a rule called", str(problem["loc"][-1]), Rule) from None
         if problem["type"] == "missing":
-            raise RayquantError(f"The setting {problem['loc'][0]} is required.") from None
+            raise RayquantError(f"The setting {place} is required.") from None
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        subject = f"{problem['loc'][0]} cannot be {problem['input']!r}" if problem["loc"] else "The settings conflict"
+        subject = f"{place} cannot be {reprlib.repr(problem['input'])}" if place else "The settings conflict"
         raise RayquantError(f"{subject}: {reason}.") from None
+
+
+def _unknown(kind: str, name: str, model: type[BaseModel]) -> RayquantError:
+    nearest = difflib.get_close_matches(name, model.model_fields, n=1, cutoff=0)[0]
+    return RayquantError(f"There is no {kind} {name!r}; the nearest is {nearest!r}.")
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:

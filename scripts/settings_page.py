@@ -21,11 +21,11 @@ def section(title: str, note: str, model: type[BaseModel], names: Iterable[str])
     lines = [f"## {title}", "", note, "", "| Flag | Default | Meaning |", "|---|---|---|"]
     for name in names:
         field, flag = model.model_fields[name], name.replace("_", "-")
-        if field.annotation is bool:
-            usage, default = f"`--{flag}`, `--no-{flag}`", "on" if field.default else "off"
+        if field.annotation in (bool, bool | None):
+            usage, default = f"`--{flag}`, `--no-{flag}`", {True: "on", False: "off", None: ""}[field.default]
         else:
             usage = f"`--{flag} {metavar(field)}`".replace("|", "\\|")
-            default = "required" if field.is_required() else "" if field.default is None else str(field.default)
+            default = "required" if field.is_required() else "" if field.default in (None, ()) else str(field.default)
         lines.append(f"| {usage} | {default} | {field.description} |")
     return "\n".join(lines) + "\n"
 
@@ -39,7 +39,7 @@ def main() -> None:
         section(
             "The job", "For `quantize`. The data's tokens must be unchanged, and the rest may differ.", Settings, job
         ),
-        section("The cluster", "For `quantize` and `eval`.", Settings, cluster),
+        section("The cluster", "For `quantize`, `plan` and `eval`.", Settings, cluster),
         section("Scoring", "For `eval`.", EvalSettings, scoring),
     ]
     print("\n".join([INTRODUCTION, *sections]), end="")

@@ -1,13 +1,13 @@
 import os
-from contextlib import contextmanager
 
 import pytest
 import tiny
 import torch
+from local_cluster import local_cluster
 
 import rayquant
 from rayquant.actors import pool
-from rayquant.actors.startup import ray_session
+from rayquant.actors.launcher import Launcher, Placement
 from rayquant.events import Notice
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -15,34 +15,59 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """One loopback Ray for all tests, which `rayquant.quantize` finds connected, and commands join by address."""
-    with ray_session(None, cpus=6):
+def nodes():
+    """One loopback cluster for all tests, which `rayquant.quantize` finds connected. Tests may add nodes to it."""
+    with local_cluster(num_cpus=6, num_gpus=None) as started:
         import ray
 
-        yield ray.get_runtime_context().gcs_address
+        ray.init(address=started.address, _node_ip_address="127.0.0.1", log_to_driver=False, logging_level="ERROR")
+        try:
+            yield started
+        finally:
+            ray.shutdown()
 
 
 @pytest.fixture(scope="session")
-def actors(cluster):
-    """Three, which share the GPU if there is one."""
-    import ray
+def cluster(nodes):
+    """The address that commands join."""
+    return nodes.address
 
-    from rayquant.actors.actor import Actor
 
-    gpus = 0.2 if ray.cluster_resources().get("GPU") else 0
-    return [Actor.options(num_cpus=1, num_gpus=gpus).remote(number, 1) for number in range(3)]
+@pytest.fixture(scope="session")
+def spare_actors(nodes):
+    return {}
 
 
 @pytest.fixture
-def warm_pool(actors, monkeypatch):
-    """Jobs in this process get real actors that have already imported torch, which saves seconds on each."""
+def warm_pool(spare_actors, monkeypatch):
+    """Jobs in this process reuse real actors that have already imported torch, which saves seconds on each."""
+    import ray
 
-    @contextmanager
-    def open_pool(settings, earlier_threads=None):
-        yield pool.Pool(actors[: settings.workers or 1], threads=1)
+    class WarmLauncher(Launcher):
+        def __init__(self, settings, threads):
+            super().__init__(settings.model_copy(update={"workers": None, "expert_workers": None}), threads=1)
+            # Actors that share the GPU, if there is one, and leave the CPUs to commands.
+            gpus = 0.2 if self.placement.gpus else 0
+            self.settings, self.placement, self.kinds = settings, Placement(settings.workers or 1, gpus, 0), {}
 
-    monkeypatch.setattr(pool, "open_pool", open_pool)
+        def wanted(self):
+            experts = self.settings.expert_workers or 0
+            return {"experts": experts, "dense": self.placement.workers - experts}
+
+        def start(self, role):
+            spare = spare_actors.setdefault(self._resources[role], [])
+            actor = spare.pop() if spare else super().start(role)
+            self.kinds[actor] = spare
+            return actor
+
+        def stop(self, actor):
+            try:
+                ray.get(actor.describe.remote(), timeout=1)
+                self.kinds[actor].append(actor)
+            except ray.exceptions.RayError:
+                super().stop(actor)
+
+    monkeypatch.setattr(pool, "Launcher", WarmLauncher)
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_sampling_goes_through_the_chat_template(models, tmp_path):
     )
     script = Script.of(transformers.AutoTokenizer.from_pretrained(folder))
     assert script == Script([1, 10], [[2, 11], [2, 10]], frozenset({2}))
-    rows = sample_rows(load_strictly(folder), script, 8, 200, torch.Generator().manual_seed(0))
+    rows = sample_rows(load_strictly(folder), script, [script.opening] * 8, 200, torch.Generator().manual_seed(0))
     assert all(row[:2] == [1, 10] and len(row) == 200 for row in rows)
     speakers = [[row[place + 1] for place in range(199) if row[place] == 2] for row in rows]
     assert any(speakers)

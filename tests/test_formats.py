@@ -5,6 +5,7 @@ import tiny
 import torch
 from outputs import config_of, decode, digests, distance, float_tensors, tensors_of
 
+from rayquant.formats.declaration import Declaration
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
@@ -20,7 +21,7 @@ def test_our_reader_and_an_independent_one_get_the_intended_weights(name, bits, 
     layout = FORMATS[name]
     scheme, weight = Scheme(bits, group_size, symmetric, layout.scale_dtype("bfloat16")), torch.randn(96, 128)
     weight[::3] = weight[::3].abs()  # all-positive groups have the zero point 0
-    rounded, config = round_plainly(weight, scheme), layout.describe(scheme, [])
+    rounded, config = round_plainly(weight, scheme), layout.describe(Declaration(scheme))
     leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(rounded, scheme).items()}
     assert torch.equal(decode(leaves, config), rounded.dequantize(torch.float32))
     assert torch.equal(layout.decode(leaves, config).dequantize(torch.float32), rounded.dequantize(torch.float32))
@@ -32,7 +33,7 @@ def test_another_tools_activation_order_is_honoured():
     rounded, groups = round_plainly(torch.randn(32, 64), scheme), torch.randperm(64).int() // 16
     leaves = layout.encode(rounded, scheme) | {"g_idx": groups}
     wanted = (rounded.codes.float() - 8) * rounded.scales.float()[:, groups]
-    assert torch.equal(layout.decode(leaves, layout.describe(scheme, [])).dequantize(torch.float32), wanted)
+    assert torch.equal(layout.decode(leaves, layout.describe(Declaration(scheme))).dequantize(torch.float32), wanted)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -69,9 +69,9 @@ def test_training_keeps_the_state_that_is_best_on_held_out_rows(linear):
 
     batches = [loss(rows, weight) for rows in inputs[:800].split(100)]
     held_out = loss(inputs[800:], weight)
-    (trained,) = training.train([start], SCHEME, batches, [held_out], seed=0)
+    (trained,) = training.train([start], [SCHEME], batches, [held_out], seed=0)
     assert held_out([trained.dequantize(torch.float32)]) < 0.97 * held_out([start.dequantize(torch.float32)])
-    (kept,) = training.train([start], SCHEME, batches, [loss(inputs[800:], start.dequantize(torch.float32))], seed=0)
+    (kept,) = training.train([start], [SCHEME], batches, [loss(inputs[800:], start.dequantize(torch.float32))], seed=0)
     assert kept is start
 
 

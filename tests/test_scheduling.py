@@ -3,8 +3,8 @@ import pytest
 from rayquant import RayquantError
 from rayquant.actors.pool import Placement, place
 from rayquant.actors.scheduler import Scheduler
+from rayquant.blueprint import Execution, Shard
 from rayquant.pipeline.sizing import cut_lanes
-from rayquant.plan import Execution, Shard
 
 
 def test_an_actor_keeps_to_its_layer_while_another_takes_the_next():

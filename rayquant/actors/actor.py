@@ -1,33 +1,70 @@
 """The Ray actor. It imports torch only once it runs, so the driver can start it before importing torch itself."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
-from rayquant.actors.messages import Assignment, Outcome
-from rayquant.plan import Hardware
+from rayquant.actors.messages import Assignment, Outcome, Usage, traffic
+from rayquant.blueprint import Hardware
+from rayquant.storage.filesystems import Credentials
+
+Task = Callable[..., Outcome[Any]]
 
 
-@ray.remote(max_restarts=0, max_task_retries=0)
 class Actor:
     """Tasks are functions of their arguments and of storage. All that an actor keeps between them is a cache."""
 
-    def __init__(self, number: int, threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         from rayquant.actors import device, transport, worker
 
-        self.number, self.make_worker = number, worker.Worker
+        self.devices, self.transport, self.make_worker = device, transport, worker.Worker
         self.device = device.claim(threads, has_gpu=bool(ray.get_gpu_ids()))
         self.hardware = device.describe(self.device)
-        transport.register(self.device)
+        self.worker: worker.Worker | None = None
+        traffic.node = ray.get_runtime_context().get_node_id()
+        transport.register()
 
-    def describe(self) -> Hardware:
-        return self.hardware
+    def describe(self) -> tuple[Hardware, str]:
+        return self.hardware, traffic.node
 
-    def assign(self, assignment: Assignment) -> None:
-        self.worker = self.make_worker(assignment, self.device, self.number)
+    def assign(self, assignment: Assignment, credentials: Credentials) -> None:
+        credentials.adopt()
+        self.worker = self.make_worker(assignment, self.device)
 
-    def run(self, task: Callable[..., Outcome[Any]], arguments: tuple[Any, ...]) -> Any:
-        # Returned, not `ray.put`: the driver then owns the payloads, and they outlive this actor.
-        receipt, payloads = self.worker.run(task, arguments)
-        return (receipt, *payloads) if payloads else receipt
+    @ray.method(concurrency_group="pulse")
+    def pulse(self) -> None:
+        """Answered on a thread of its own, whatever task is running."""
+
+    @ray.method(concurrency_group="pulse")
+    def dismiss(self) -> None:
+        if self.worker:
+            self.worker.reader.close()
+
+    def run(self, task: Task, arguments: tuple[Any, ...], epoch: int, upcoming: tuple[int, range] | None) -> Any:
+        """`upcoming` is the layer and experts of the task that is likely to come next."""
+        assert self.worker
+        self.transport.receive_on(self.device)
+        self.devices.reset_peak_memory(self.device)
+        self.worker.begin_task(epoch, upcoming)
+        return self._results(task, arguments)
+
+    @ray.method(concurrency_group="storage")
+    def run_beside(self, task: Task, arguments: tuple[Any, ...]) -> Any:
+        """For a task that only moves bytes, and leaves the device and the caches alone."""
+        return self._results(task, arguments)
+
+    def _results(self, task: Task, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        """Ray stores each as it comes. They are returned, not `ray.put`, so that they outlive this actor."""
+        assert self.worker
+        started = time.perf_counter()
+        receipt, payloads = task(self.worker, *arguments)
+        yield from payloads
+        seconds, peak = time.perf_counter() - started, self.devices.peak_memory(self.device)
+        yield receipt
+        yield Usage(seconds, self.worker.reader.take_count(), traffic.take_count(), peak)
+
+
+# Under another name, so that Ray sends the class by reference and not as a copy with copies of its globals.
+RemoteActor: Any = ray.remote(max_restarts=0, concurrency_groups={"pulse": 1, "storage": 1})(Actor)  # type: ignore[call-overload]

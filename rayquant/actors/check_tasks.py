@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from rayquant.actors.messages import Lane, LayerSums, Outcome, ScoreSums, Weights
-from rayquant.actors.stream_tasks import layer_outputs
-from rayquant.actors.worker import Batch, Worker, batch_pairs
-from rayquant.models.layer_run import ShardRun
+from rayquant.actors.passes import Batch, batch_pairs
+from rayquant.actors.stream_tasks import finish
+from rayquant.actors.worker import Worker
 from rayquant.models.patching import hidden_states
 from rayquant.models.skeleton import installed
 
@@ -18,14 +18,14 @@ _WORST_TOKEN_ERROR = 2.0
 
 def compare_layer(worker: Worker, weights: Weights, lane: Lane, source: Lane) -> Outcome[LayerSums]:
     """Take both streams through the layer, beside whatever calibration has under way on this actor."""
-    source_weights = Weights(weights.layer)
-    runs = worker.passing_run(source_weights, source), worker.passing_run(weights, lane)
-    wanted, found = layer_outputs(worker, source_weights, runs[0]), layer_outputs(worker, weights, runs[1])
+    (wanted, source_calls), (found, calls) = (
+        finish(worker, one, worker.passes.aside(one, rows))
+        for one, rows in ((Weights(weights.layer), source), (weights, lane))
+    )
     errors = torch.cat([_token_errors(*pair) for pair in batch_pairs(wanted, found)])
-    slots = agreeing = 0
-    for pair in zip(runs[0].shards, runs[1].shards, strict=True) if worker.plan.layers[weights.layer].experts else ():
-        same = _same_experts(*pair)
-        slots, agreeing = slots + same.numel(), agreeing + int(same.sum())
+    # For each of the source's choices of an expert, whether ours include it.
+    same = [(a.chosen[:, :, None] == b.chosen[:, None]).any(-1) for a, b in zip(source_calls, calls, strict=True)]
+    slots, agreeing = sum(shard.numel() for shard in same), sum(int(shard.sum()) for shard in same)
     return Outcome(LayerSums(len(errors), float(errors.sum()), slots, agreeing), (wanted, found))
 
 
@@ -56,11 +56,6 @@ def _token_errors(source: Batch, ours: Batch) -> Tensor:
     wanted, found = (hidden_states(batch.value).flatten(0, 1).flatten(1).double() for batch in (source, ours))
     errors: Tensor = (found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
     return errors.clamp_(max=_WORST_TOKEN_ERROR)
-
-
-def _same_experts(source: ShardRun, ours: ShardRun) -> Tensor:
-    """For each of the source's choices, whether ours include it."""
-    return (source.expert_call().chosen[:, :, None] == ours.expert_call().chosen[:, None]).any(-1)
 
 
 def _scores(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,131 +1,101 @@
-"""Tasks on the sites of a layer: observe an input, choose its channel scales, and round its linears."""
+"""Tasks on the sites of a layer: choose channel scales, round the linears tile by tile, and refit the routers."""
 
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from rayquant.actors.messages import Lane, Outcome, Solved, Stored, Weights
-from rayquant.actors.rounding import Matrix, PartBuilder
-from rayquant.actors.routing_tasks import cut_rows
-from rayquant.actors.stream_tasks import layer_outputs
-from rayquant.actors.worker import LaneRun, Worker
-from rayquant.errors import RayquantError
-from rayquant.formats.checkpoint import is_finite
-from rayquant.kernels.products import tree_sum
-from rayquant.methods.problem import Problem
+from rayquant.actors.messages import Outcome, Solved, Stored, Weights
+from rayquant.actors.rounding import Matrix, PartBuilder, Piece, problem_of
+from rayquant.actors.statistics_tasks import checked
+from rayquant.actors.worker import Worker
+from rayquant.blueprint import Tile
+from rayquant.events import LinearRecord
+from rayquant.kernels.quantized import Quantized
+from rayquant.methods.registry import METHODS
 from rayquant.methods.sampling import spread_indices, spread_rows
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
-from rayquant.models.layer_run import ShardRun
 from rayquant.models.structure import Site
+
+Scales = Mapping[str, Stored[Tensor]]
 
 _QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|qk|qkv|query|key)(_|$)", re.IGNORECASE)
 # The scales that all experts share are judged on this many rows of each of this many.
 _SAMPLED_EXPERTS, _SAMPLED_EXPERT_ROWS = 8, 64
 
 
-def observe(
-    worker: Worker, weights: Weights, site: Site, scales: Stored[Tensor] | None, lane: Lane, source: Lane | None
-) -> Outcome[None]:
-    """The site's statistics behind the layer's committed parts, and with `source`, their drift from that stream's."""
-    run = worker.lane_run(weights, lane)
-    if source is None:
-        return Outcome(None, (_statistics(run, site),))
-    pairs = zip(run.shards, worker.lane_run(Weights(weights.layer), source).shards, strict=True)
-    divisors = scales.get() if scales else None
-    return Outcome(None, (tree_sum(_paired_statistics(site, *pair, divisors) for pair in pairs),))
-
-
-def _paired_statistics(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
-    inputs, source_inputs, lost = ours.input_of(site.tap), source.input_of(site.tap), None
-    if scales is not None:
-        source_inputs = source_inputs / scales
-    if site.residual:
-        lost = (source.input_of(site.residual.tap) - ours.input_of(site.residual.tap)) / site.residual.gain
-    return Statistics.of(inputs, source_inputs, lost)
-
-
-def survey(worker: Worker, layer: int, lane: Lane) -> Outcome[list[int]]:
-    """One pass through the source's layer: its outputs, and each site's statistics.
-
-    A method that needs nothing else also gets each expert group's rows. For another the pass is kept.
-    """
-    weights = Weights(layer)
-    run = worker.lane_run(weights, lane)
-    statistics = [_statistics(run, site) for site in worker.plan.layers[layer].sites]
-    outputs = layer_outputs(worker, weights, run)
-    if worker.method.calibrates_on == "both":
-        return Outcome([], (outputs, *statistics))
-    counts, rows = cut_rows(worker, layer, lane, run)
-    worker.forget(weights, lane)
-    return Outcome(counts, (outputs, *statistics, *rows))
-
-
-def choose_scales(worker: Worker, layer: int, site: Site, sums: Sequence[Stored[Statistics]]) -> Outcome[None]:
-    fold, search = site.fold, worker.method.channel_scales
+def choose_scales(worker: Worker, layer: int, site: Site, total: Stored[Statistics]) -> Outcome[None]:
+    structure = worker.plan.layers[layer]
+    treatment = worker.recipe.treatments[layer][structure.lead_of(site)]
+    fold, search = site.fold, METHODS[treatment.method].channel_scales
     assert fold and search
     rows = [worker.source_tensor(layer, linear.key) for linear in site.linears]
-    if experts := worker.plan.layers[layer].experts if site.feeds_experts else None:
+    if experts := structure.experts if site.feeds_experts else None:
         sampled = spread_indices(experts.count, _SAMPLED_EXPERTS, torch.device("cpu")).tolist()
         for group in worker.expert_groups(Weights(layer), [range(expert, expert + 1) for expert in sampled]):
             rows.append(spread_rows(group.first[0], _SAMPLED_EXPERT_ROWS))
         # A shared expert counts as much as all the routed ones together.
         rows = [spread_rows(matrix, _SAMPLED_EXPERTS * _SAMPLED_EXPERT_ROWS // 2) for matrix in rows]
-    problem = Problem(torch.cat(rows).float()[None], _total(worker, sums), worker.recipe.scheme, worker.recipe.damping)
+    problem = problem_of(worker, treatment, torch.cat(rows).float()[None], checked(worker, total))
     scales = search(problem, partial(folds.tied, fold))[0]
     if fold.kind == "norm":
         scales = folds.realisable(fold, scales, worker.source_tensor(layer, fold.keys[0]), worker.model_dtype)
     return Outcome(None, (scales,))
 
 
-def fold_floats(worker: Worker, layer: int, scales: Mapping[str, Stored[Tensor]]) -> Outcome[Solved]:
-    """Write the norms, routers and biases that the folds change."""
+def fold_floats(worker: Worker, layer: int, scales: Scales) -> Outcome[Solved]:
+    """Write the norms, routers, biases and float linears that the folds change."""
     structure, keys = worker.plan.layers[layer], worker.plan.names.layers[layer].keys
     touched = {name for site in structure.sites for name in folds.touched_keys(site) if name in keys}
     builder, fetched = PartBuilder(worker, layer), _fetched(scales)
     for name in sorted(touched - {linear.key for linear in structure.linears}):
-        builder.add_float(keys[name], folds.folded(name, worker.source_tensor(layer, name), structure, fetched))
+        builder.add_float(keys[name], _folded(worker, layer, name, fetched))
     return builder.finish("folds")
 
 
-def solve(
-    worker: Worker, layer: int, site: Site, sums: Sequence[Stored[Statistics]], scales: Mapping[str, Stored[Tensor]]
-) -> Outcome[Solved]:
-    """Round the site's linears as one matrix, so that they share one factorisation, and refit its routers."""
-    structure, names, fetched = worker.plan.layers[layer], worker.plan.names.layers[layer], _fetched(scales)
-    builder, statistics = PartBuilder(worker, layer), _total(worker, sums) if sums else None
+def solve_tile(
+    worker: Worker, layer: int, site: Site, tile: Tile, total: Stored[Statistics] | None, scales: Scales
+) -> Outcome[list[LinearRecord]]:
+    """Round the tile's rows as one matrix, so that they share one factorisation."""
+    names, fetched = worker.plan.names.layers[layer], _fetched(scales)
+    builder, statistics = PartBuilder(worker, layer), checked(worker, total) if total else None
     if statistics and site.tap in fetched and worker.method.calibrates_on == "source":
         statistics = statistics.divided(fetched[site.tap])
+    if statistics and site.residual:
+        statistics = statistics.for_rows(tile.spans[0][1])
+    matrix = Matrix([(names.module(linear), len(rows)) for linear, rows in tile.spans], worker.plan.execution.tokens)
+    weight = torch.cat([_folded(worker, layer, one.key, fetched)[rows.start : rows.stop] for one, rows in tile.spans])
+    softmax = torch.cat([torch.full([len(rows)], bool(_QUERY_OR_KEY.search(one.name))) for one, rows in tile.spans])
+    builder.add_rounded([matrix], weight[None], statistics, tile.treatment, softmax.to(worker.device))
+    return Outcome(builder.records, (list(builder.pieces.values()),))
 
-    def folded(key: str) -> Tensor:
-        return folds.folded(key, worker.source_tensor(layer, key), structure, fetched)
 
-    if linears := site.linears:
-        matrix = Matrix([(names.module(linear), linear.rows) for linear in linears], worker.plan.execution.tokens)
-        weight = torch.cat([folded(linear.key) for linear in linears])
-        feeds_softmax = torch.cat([torch.full([one.rows], bool(_QUERY_OR_KEY.search(one.name))) for one in linears])
-        builder.add_rounded([matrix], weight[None], statistics, feeds_softmax.to(worker.device))
-    if statistics and (refit := worker.method.refit):
-        for key in site.routers:
-            builder.add_float(names.keys[key], refit(folded(key)[None], statistics)[0])
+def join_tiles(worker: Worker, layer: int, site: Site, tiles: Sequence[Stored[list[Piece]]]) -> Outcome[Solved]:
+    builder = PartBuilder(worker, layer)
+    for _, members in groupby((piece for tile in tiles for piece in tile.get()), key=lambda piece: piece.module):
+        pieces = list(members)
+        join = Quantized.joined if worker.recipe.rounding else torch.cat
+        builder.add(pieces[0]._replace(weight=join([piece.weight for piece in pieces])))  # type: ignore[misc]
     return builder.finish(site.tap)
 
 
-def _statistics(run: LaneRun, site: Site) -> Statistics:
-    return tree_sum(Statistics.of(shard.input_of(site.tap)) for shard in run.shards)
+def refit_routers(worker: Worker, layer: int, site: Site, total: Stored[Statistics], scales: Scales) -> Outcome[Solved]:
+    builder, fetched, refit = PartBuilder(worker, layer), _fetched(scales), worker.method.refit
+    assert refit
+    routers = [_folded(worker, layer, key, fetched) for key in site.routers]
+    refitted = refit(torch.cat(routers)[None], checked(worker, total))[0].split([len(router) for router in routers])
+    for key, router in zip(site.routers, refitted, strict=True):
+        builder.add_float(worker.plan.names.layers[layer].keys[key], router)
+    return builder.finish("routers")
 
 
-def _total(worker: Worker, sums: Sequence[Stored[Statistics]]) -> Statistics:
-    total = tree_sum(part.get() for part in sums)
-    if (seen := int(total.tokens)) != worker.plan.execution.tokens:
-        raise RayquantError(f"{seen} of the {worker.plan.execution.tokens} calibration tokens arrived.")
-    if not is_finite(total.energy):
-        raise RayquantError("the inputs hold NaN or infinite values.")
-    return total
+def _folded(worker: Worker, layer: int, key: str, scales: folds.Scales) -> Tensor:
+    return folds.folded(key, worker.source_tensor(layer, key), worker.plan.layers[layer], scales)
 
 
-def _fetched(scales: Mapping[str, Stored[Tensor]]) -> dict[str, Tensor]:
+def _fetched(scales: Scales) -> dict[str, Tensor]:
     return {tap: stored.get() for tap, stored in scales.items()}

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from rayquant.actors.launcher import default_threads, place
+from rayquant.actors.startup import private_cpus, private_memory
+from rayquant.blueprint import Cluster, Hardware, Node
 from rayquant.kernels.products import fast_dtype
-from rayquant.plan import Hardware
+from rayquant.settings import ClusterSettings
 from rayquant.version import __version__
 
 
@@ -37,6 +40,17 @@ def describe(device: torch.device) -> Hardware:
     return Hardware(
         "cpu", f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", native_bf16, None, versions
     )
+
+
+def private_cluster(settings: ClusterSettings) -> Cluster:
+    """What a private Ray would be like, without starting one."""
+    threads, resources = (
+        settings.threads or default_threads(),
+        {"CPU": float(private_cpus(settings)), "GPU": torch.cuda.device_count()},
+    )
+    placement = place([resources], settings, threads)
+    node = Node(platform.node(), placement.workers, *private_memory(settings))
+    return Cluster(describe(torch.device("cuda" if placement.gpus else "cpu")), threads, (node,))
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -53,10 +53,15 @@ class BothStreams(OurStream):
     """Our rows beside the source's. Each expert also gets a share of `pooled`, the statistics of all tokens."""
 
     def __init__(
-        self, source: ExpertGroup, routed: RoutedRows, input_scales: Tensor | None, pooled: Statistics
+        self,
+        source: ExpertGroup,
+        routed: RoutedRows,
+        input_scales: Tensor | None,
+        pooled: Statistics,
+        unrouted: RoutedRows,
     ) -> None:
         super().__init__(source, routed, input_scales)
-        self.pooled, self.unrouted = pooled, routed.of(ANY_EXPERT)
+        self.pooled, self.unrouted = pooled, unrouted.of(ANY_EXPERT)
         self._wanted = [self._source_hidden(index, rows) for index, rows in self.each()]
         indices = range(len(source.ids))
         self._down_prior = Statistics.stack([Statistics.of(self._source_hidden(i, self.unrouted)) for i in indices])

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams, OurStream, SourceStream
 from rayquant.actors.messages import GroupInputs, Outcome, Solved, Weights
-from rayquant.actors.rounding import Matrix, PartBuilder, is_starved
+from rayquant.actors.rounding import Matrix, PartBuilder, Piece, is_starved, problem_of
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
-from rayquant.kernels.products import tree_sum
-from rayquant.methods.problem import Problem
+from rayquant.blueprint import Treatment
+from rayquant.methods.registry import METHODS
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.naming import projection_shapes
 
@@ -21,22 +21,30 @@ from rayquant.models.naming import projection_shapes
 def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solved]:
     """Gate and up together, then down."""
     source, builder = next(worker.expert_groups(Weights(layer), [inputs.ids])), PartBuilder(worker, layer)
+    treatment = worker.plan.expert_treatment(layer)
+    assert treatment
     firsts, downs = _matrices(worker, layer, inputs)
     input_scales = inputs.scales.get() if inputs.scales else None
     calibration = _calibration(worker, source, inputs, input_scales)
-    down_scales = _down_scales(worker, layer, source, calibration, downs)
+    down_scales = _down_scales(worker, layer, treatment, source, calibration, downs)
     group = source.rescaled(input_scales, down_scales)
-    first = builder.add_rounded(firsts, group.first, calibration.first() if calibration else None)
+    first = builder.add_rounded(firsts, group.first, calibration.first() if calibration else None, treatment)
     statistics = calibration.down(replace(group, first=first.values), down_scales) if calibration else None
-    down = builder.add_rounded(downs, group.down, statistics)
-    if inputs.held_out and first.packed and down.packed and isinstance(calibration, BothStreams):
+    down = builder.add_rounded(downs, group.down, statistics, treatment)
+    if (
+        inputs.held_out
+        and METHODS[treatment.method].trains
+        and first.packed
+        and down.packed
+        and isinstance(calibration, BothStreams)
+    ):
         held_out = inputs.held_out.get()
         for index, pair in enumerate(zip(firsts, downs, strict=True)):
             start = first.packed[index], down.packed[index]
-            trained = train_expert(worker, calibration, held_out, group, index, start)
+            trained = train_expert(worker, calibration, held_out, group, index, start, treatment.scheme)
             for matrix, weight in zip(pair, trained, strict=True):
                 for module, rows in matrix.row_ranges():
-                    builder.add_packed(module, weight[rows])
+                    builder.add(Piece(module, weight[rows], treatment.scheme))
     for matrices, biases in ((firsts, group.first_bias), (downs, group.down_bias)):
         for matrix, bias in zip(matrices, biases, strict=True) if biases is not None else ():
             for module, rows in matrix.row_ranges():
@@ -62,17 +70,23 @@ def _calibration(worker: Worker, source: ExpertGroup, inputs: GroupInputs, scale
     if worker.method.calibrates_on == "nothing":
         return None
     routed = RoutedRows.join([lane.get() for lane in inputs.rows])
-    if worker.method.calibrates_on == "both":
-        return BothStreams(source, routed, scales, tree_sum(part.get() for part in inputs.pooled))
+    if inputs.pooled:
+        unrouted = RoutedRows.join([lane.get() for lane in inputs.unrouted])
+        return BothStreams(source, routed, scales, inputs.pooled.get(), unrouted)
     return (SourceStream if worker.method.calibrates_on == "source" else OurStream)(source, routed, scales)
 
 
 def _down_scales(
-    worker: Worker, layer: int, source: ExpertGroup, calibration: OurStream | None, downs: Sequence[Matrix]
+    worker: Worker,
+    layer: int,
+    treatment: Treatment,
+    source: ExpertGroup,
+    calibration: OurStream | None,
+    downs: Sequence[Matrix],
 ) -> Tensor:
-    experts, search, recipe = worker.plan.layers[layer].experts, worker.method.channel_scales, worker.recipe
+    experts, search = worker.plan.layers[layer].experts, METHODS[treatment.method].channel_scales
     if not (experts and experts.folds and search and isinstance(calibration, SourceStream | BothStreams)):
         return torch.ones_like(source.down[:, 0], dtype=torch.float32)
-    scales = search(Problem(source.down.float(), calibration.unscaled_down, recipe.scheme, recipe.damping), lambda s: s)
+    scales = search(problem_of(worker, treatment, source.down.float(), calibration.unscaled_down), lambda s: s)
     scales[torch.tensor([is_starved(worker, matrix) for matrix in downs])] = 1
     return scales

@@ -1,16 +1,39 @@
 """What the driver and the actors say to each other. Tensors travel only as references."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from rayquant.blueprint import Plan
+from rayquant.errors import RayquantError
 from rayquant.events import LinearRecord
 from rayquant.formats.tensor_files import Entry, Part
 from rayquant.models.structure import ModelNames
-from rayquant.plan import Plan
 from rayquant.storage import Folder
 
 Value = TypeVar("Value")
+
+
+class _Traffic:
+    """Counts the bytes of tensors that came to this actor from other nodes."""
+
+    def __init__(self) -> None:
+        self.node, self.opened = "", threading.local()
+        self._fetched: set[str] = set()
+        self._count = 0
+
+    def note(self, stored: "Stored[Any]", size: int) -> None:
+        if stored.node != self.node and (name := stored.reference.hex()) not in self._fetched:
+            self._fetched.add(name)
+            self._count += size
+
+    def take_count(self) -> int:
+        count, self._count = self._count, 0
+        return count
+
+
+traffic = _Traffic()
 
 
 @dataclass(frozen=True)
@@ -18,19 +41,44 @@ class Stored(Generic[Value]):
     """A value in the object store. It moves when a task asks for it, not when the task starts."""
 
     reference: Any
+    actor: int
+    node: str
+    """Where it was made."""
 
     def get(self) -> Value:
         import ray
 
+        traffic.opened.bytes = 0
         value: Value = ray.get(self.reference)
+        traffic.note(self, traffic.opened.bytes)
         return value
 
 
 class Outcome(NamedTuple, Generic[Value]):
-    """A task's small receipt for the driver, and its payloads, which the driver gets as `Stored`."""
+    """A task's small receipt for the driver, and its payloads. Those may be made one at a time, as they are stored."""
 
     receipt: Value
-    payloads: tuple[Any, ...] = ()
+    payloads: Iterable[Any] = ()
+
+
+class Usage(NamedTuple):
+    seconds: float
+    read_bytes: int
+    received_bytes: int
+    peak_memory_bytes: int
+
+
+class Result(NamedTuple, Generic[Value]):
+    """An `Outcome` as the driver gets it."""
+
+    receipt: Value
+    payloads: tuple[Stored[Any], ...]
+    usage: Usage
+    actor: int
+
+
+class DamagedSave(RayquantError):
+    """Saved activations are not what their manifest says."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +96,13 @@ class Assignment:
     plan: Plan
     config: dict[str, Any]
     source: StoredModel
-    ours: StoredModel
-    """What parts are laid over: the source again, or the checkpoint to evaluate."""
+    candidate: StoredModel | None
+    """The checkpoint to evaluate. Without one, our model is the source overlaid with parts."""
     work: Folder
+    witness: str
+    """A file in `work`. A node that sees it shares the driver's storage."""
+    name: str
+    """The same for jobs that read the same bytes."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +130,13 @@ class GroupInputs:
     """Routed to each of them."""
     rows: Sequence[Stored[Any]]
     """From each lane."""
+    unrouted: Sequence[Stored[Any]]
+    """From each lane, tokens that every group gets."""
     held_out: Stored[Any] | None
     scales: Stored[Any] | None
     """On the input that all experts share."""
-    pooled: Sequence[Stored[Any]]
-    """That input's statistics, from each lane."""
+    pooled: Stored[Any] | None
+    """That input's statistics."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +160,6 @@ class ScoreSums(NamedTuple):
     agreeing: float
 
 
-def layer_folder(layer: int) -> str:
-    """Where a layer's parts and manifest go in the work directory."""
-    return f"layer-{layer:04d}"
+def layer_folder(layer: int | None) -> str:
+    """Where a layer's parts and manifest go in the work directory. None stands for what is outside the layers."""
+    return "extras" if layer is None else f"layer-{layer:04d}"

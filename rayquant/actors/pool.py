@@ -1,187 +1,222 @@
-"""The actors of one job, as the driver sees them."""
+"""The actors of one job, as the driver sees them. A task whose actor is lost runs again on another."""
 
 import asyncio
-import os
-from collections.abc import Callable, Hashable, Iterator
+import threading
+import time
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rayquant.actors.messages import Assignment, Outcome, Stored
-from rayquant.actors.scheduler import Scheduler
+from rayquant.actors.failures import ActorLost
+from rayquant.actors.launcher import Launcher, default_threads
+from rayquant.actors.messages import Assignment, Outcome, Result, Stored
+from rayquant.actors.roster import HeadLost, Member, Roster
+from rayquant.actors.scheduler import Role, Scheduler, Slot
 from rayquant.actors.startup import ray_session
-from rayquant.errors import RayquantError, first_line
-from rayquant.plan import Hardware
+from rayquant.blueprint import Cluster
+from rayquant.errors import RayquantError
+from rayquant.events import Listener, Stage, TaskDone
 from rayquant.settings import ClusterSettings
+from rayquant.storage.filesystems import Credentials
 
-Receipt = TypeVar("Receipt")
-
-_MOST_DEFAULT_THREADS = 8
-_START_SECONDS = 180
-_MEMORY_SETTINGS = {
-    # Otherwise glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    # oneDNN compiles a kernel for each number of rows that an expert gets, and by default keeps 700 MB of them.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
-}
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Value = TypeVar("Value")
+_ATTEMPTS, _FAREWELL_SECONDS = 3, 5
 
 
 @dataclass(frozen=True)
-class Placement:
-    workers: int
-    gpus: int
-    cpus: int
-    """What each actor reserves, which is less than its threads where the CPUs are too few."""
+class Order:
+    """A call of `task(worker, *arguments)`, and how to schedule it."""
+
+    stage: Stage
+    task: Callable[..., Outcome[Any]]
+    arguments: tuple[Any, ...]
+    payloads: int = 0
+    role: Role = "dense"
+    home: Hashable | None = None
+    weight: int = 0
+    reads: tuple[int, range] | None = None
+    """A layer and some of its experts, which the actor can read ahead."""
+    spare: bool = False
+    """Whether it yields to all other work."""
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """Earlier layers go first, and within a layer the heavier tasks."""
+        return self.spare, self.stage.layer or 0, -self.weight
 
 
-def place(nodes: list[dict[str, float]], workers: int | None, threads: int) -> Placement:
-    """Fit actors on nodes with these resources. Ray itself would wait for ever for resources that are not there."""
-    if gpus := sum(int(node.get("GPU", 0)) for node in nodes):
-        if workers and workers > gpus:
-            raise RayquantError(f"{workers} workers need a GPU each, and the cluster has {gpus}.")
-        return Placement(workers or gpus, gpus=1, cpus=0)
-    cores = [int(node.get("CPU", 0)) for node in nodes]
-    wanted = workers or max(1, sum(max(1, count // threads) for count in cores if count))
-    for cpus in range(threads, 0, -1):
-        if sum(count // cpus for count in cores) >= wanted:
-            return Placement(wanted, gpus=0, cpus=cpus)
-    raise RayquantError(f"{wanted} workers need a CPU each, and the cluster has {sum(cores)}.")
+@dataclass(eq=False)
+class _Ticket:
+    order: Order
+    result: asyncio.Future[Result[Any]]
+    attempts: int = 0
 
 
 class Pool:
-    def __init__(self, actors: list[Any], threads: int) -> None:
-        self.threads, self.size = threads, len(actors)
-        self._actors = actors
-        self._scheduler: Scheduler[asyncio.Future[int]] = Scheduler(list(range(len(actors))))
+    """It has an event loop in a thread of its own, since the caller's thread may be running one, as a notebook does."""
 
-    def hardware(self) -> Hardware:
+    def __init__(self, launcher: Launcher, settings: ClusterSettings, listener: Listener) -> None:
+        self.listener, self.settings = listener, settings
+        self._scheduler: Scheduler[_Ticket] = Scheduler()
+        self._members: dict[int, Member] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+        self._epoch, self._loop = 0, asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._open(launcher), self._loop).result()
+
+    def count(self, role: Role) -> int:
+        """The actors that now take this kind of work, and at least one."""
+        return max(1, len(self._scheduler.serving(role)))
+
+    def cluster(self) -> Cluster:
         """Wait for the actors to start, and return what they run on."""
-        first, *others = self._on_every_actor("describe")
-        for other in others:
-            if (other.device, other.versions) != (first.device, first.versions):
-                raise RayquantError(
-                    f"The actors differ: one has {first.device} and {first.versions}, "
-                    f"another {other.device} and {other.versions}."
-                )
-        hardware: Hardware = first
-        return hardware
+        return self.wait(self._roster.cluster())
 
     def assign(self, assignment: Assignment) -> None:
         import ray
 
-        self._on_every_actor("assign", ray.put(assignment))
+        folders = (model.folder for model in (assignment.source, assignment.candidate) if model)
+        services = {folder.service for folder in (*folders, assignment.work) if folder.service}
+        # The credentials go with the call itself: the object store may spill to disk, and Ray logs runtime settings.
+        self.wait(self._roster.brief(ray.put(assignment), Credentials.for_services(services)))
 
-    async def run(
-        self,
-        task: Callable[..., Outcome[Receipt]],
-        *arguments: Any,
-        doing: str,
-        payloads: int = 0,
-        home: Hashable | None = None,
-        rank: tuple[int, ...] = (),
-        on_start: Callable[[], None] = lambda: None,
-    ) -> Outcome[Receipt]:
-        """Run `task(worker, *arguments)` on an actor. `doing` completes the phrase "While ..." in an error."""
-        ticket: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._scheduler.submit(ticket, home, rank)
-        asyncio.get_running_loop().call_soon(self._dispatch)
-        number = await ticket
-        on_start()
-        references = self._actors[number].run.options(num_returns=1 + payloads).remote(task, arguments)
-        receipt, *stored = references if payloads else [references]
-        with _failures_explained(doing):
-            outcome = Outcome(await receipt, tuple(map(Stored, stored)))
-        # After a pause, so that the tasks which waited for this one can claim the actor that holds their data.
-        asyncio.get_running_loop().call_later(0.001, self._release, number)
-        return outcome
+    def wait(self, job: Coroutine[Any, Any, Value]) -> Value:
+        """Run `job` to its end, or until the cluster fails."""
+        try:
+            return asyncio.run_coroutine_threadsafe(self._supervised(job), self._loop).result()
+        except KeyboardInterrupt:
+            # So that nothing is written while the caller unwinds.
+            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
+            raise
 
-    def _release(self, number: int) -> None:
-        self._scheduler.release(number)
+    def forget(self) -> None:
+        """Have the actors drop what they keep, because work starts again from an earlier point."""
+        self._epoch += 1
+
+    async def run(self, order: Order) -> Result[Any]:
+        ticket = _Ticket(order, self._loop.create_future())
+        self._submit(ticket)
+        return await ticket.result
+
+    def close(self) -> None:
+        """Cancel whatever runs, and kill the actors."""
+        import ray
+
+        asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        failure = None if self._supervision.cancelled() else self._supervision.exception()
+        if not (failure and isinstance(first_failure(failure), HeadLost)):
+            with suppress(ray.exceptions.RayError):
+                ray.get(
+                    [member.handle.dismiss.remote() for member in self._members.values()], timeout=_FAREWELL_SECONDS
+                )
+            for member in self._roster.members:
+                self._roster.launcher.stop(member.handle)
+        self._loop.close()
+
+    async def _open(self, launcher: Launcher) -> None:
+        self._roster = Roster(launcher, self.settings, lambda event: self.listener(event), self._note_change)
+        self._supervision = asyncio.create_task(self._roster.supervise())
+
+    async def _supervised(self, job: Coroutine[Any, Any, Value]) -> Value:
+        task = asyncio.create_task(job)
+        await asyncio.wait([task, self._supervision], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            task.cancel()
+            await asyncio.wait([task])
+            raise first_failure(self._supervision.exception() or asyncio.CancelledError())
+        return task.result()
+
+    def _note_change(self, member: Member) -> None:
+        if member.is_working:
+            self._members[member.number] = member
+            for role in (member.role, "storage"):
+                self._scheduler.add(Slot(member.number, role))
+        else:
+            self._members.pop(member.number, None)
+            self._scheduler.remove(member.number)
         self._dispatch()
 
+    def _submit(self, ticket: _Ticket) -> None:
+        self._scheduler.submit(ticket, ticket.order.role, ticket.order.home, ticket.order.rank)
+        self._loop.call_soon(self._dispatch)
+
     def _dispatch(self) -> None:
-        for ticket, number in self._scheduler.assignments():
-            if not ticket.cancelled():
-                ticket.set_result(number)
+        for ticket, slot in self._scheduler.assignments():
+            call = self._loop.create_task(self._attempt(ticket, slot, self._members[slot.actor]))
+            self._calls.add(call)
+            call.add_done_callback(self._calls.discard)
 
-    def _on_every_actor(self, method: str, *arguments: Any) -> list[Any]:
-        import ray
-
-        with _failures_explained("starting the actors"):
-            calls = [getattr(actor, method).remote(*arguments) for actor in self._actors]
-            ready, _ = ray.wait(calls, num_returns=len(calls), timeout=_START_SECONDS)
-            if len(ready) < len(calls):
-                raise RayquantError(
-                    f"Only {len(ready)} of {len(calls)} actors started within {_START_SECONDS} s; "
-                    "another job may hold the cluster's resources."
-                )
-            return list(ray.get(calls))
-
-
-@contextmanager
-def open_pool(settings: ClusterSettings, earlier_threads: int | None = None) -> Iterator[Pool]:
-    """Ask for actors and return at once; they are killed on the way out, whatever they are doing."""
-    cores = local_cores()
-    threads = settings.threads or earlier_threads or min(cores, _MOST_DEFAULT_THREADS)
-    with ray_session(settings.address, max(cores, settings.workers or 1)):
-        import ray
-
-        from rayquant.actors.actor import Actor
-
-        placement = _place_on_cluster(settings.workers, threads)
-        variables = {"OMP_NUM_THREADS": str(threads), **_MEMORY_SETTINGS}
-        if placement.cpus < threads and not placement.gpus:
-            variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
-        options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "runtime_env": {"env_vars": variables}}
-        factory = Actor.options(**options)  # type: ignore[attr-defined]
-        actors = [factory.remote(number, threads) for number in range(placement.workers)]
+    async def _attempt(self, ticket: _Ticket, slot: Slot, member: Member) -> None:
+        """The slot stays taken until the actor is done, even if nobody waits for the result any more."""
         try:
-            yield Pool(actors, threads)
-        finally:
-            for actor in actors:
-                ray.kill(actor)
+            if not ticket.result.done():
+                result = await self._call(ticket.order, slot, member)
+                if not ticket.result.done():
+                    ticket.result.set_result(result)
+        except Exception as error:
+            ticket.attempts += 1
+            if isinstance(error, ActorLost) and ticket.attempts < _ATTEMPTS:
+                self._submit(ticket)
+            elif not ticket.result.done():
+                ticket.result.set_exception(_explained(error, ticket.order.stage))
+        if member.loss.done():
+            self._scheduler.remove(member.number)
+        # After a pause, so that the tasks which waited for this one can claim the actor that holds their data.
+        await asyncio.sleep(0.001)
+        self._scheduler.release(slot)
+        self._dispatch()
 
-
-def _place_on_cluster(workers: int | None, threads: int) -> Placement:
-    """On what is free. If that is too little, on everything, for which the actors then wait."""
-    import ray
-    from ray._private.state import available_resources_per_node
-
-    whole = place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, threads)
-    with suppress(RayquantError):
-        free = place(list(available_resources_per_node().values()), workers, threads)
-        if free.gpus == whole.gpus:
-            return free
-    return whole
+    async def _call(self, order: Order, slot: Slot, member: Member) -> Result[Any]:
+        started, returns = time.time(), order.payloads + 2
+        self.listener(order.stage)
+        if slot.role == "storage":
+            references = member.handle.run_beside.options(num_returns=returns).remote(order.task, order.arguments)
+        else:
+            upcoming = self._scheduler.reserve(slot) if order.reads else None
+            references = member.handle.run.options(num_returns=returns).remote(
+                order.task, order.arguments, self._epoch, upcoming.order.reads if upcoming else None
+            )
+        *payloads, receipt, usage = references
+        limit = self.settings.task_timeout
+        usage = await member.answer(usage, limit, f"a task ran for over {limit:g} s; see --task-timeout")
+        receipt = await member.answer(receipt, limit, "it did not hand over a result")
+        self.listener(TaskDone(order.stage, slot.role, member.number, member.node.name, started, *usage))
+        stored = tuple(Stored[Any](payload, member.number, member.node_id) for payload in payloads)
+        return Result(receipt, stored, usage, member.number)
 
 
 @contextmanager
-def _failures_explained(doing: str) -> Iterator[None]:
-    from ray import exceptions
+def open_pool(settings: ClusterSettings, listener: Listener, earlier_threads: int | None = None) -> Iterator[Pool]:
+    """Ask for actors and return at once; they are killed on the way out, whatever they are doing."""
+    with ray_session(settings):
+        pool = Pool(Launcher(settings, settings.threads or earlier_threads or default_threads()), settings, listener)
+        try:
+            yield pool
+        finally:
+            pool.close()
 
-    try:
-        yield
-    except exceptions.RayTaskError as error:
-        cause = error.cause
-        reason = first_line(cause)
-        if not isinstance(cause, RayquantError):
-            reason = f"{type(cause).__name__}: {reason}"
-        if type(cause).__name__ == "OutOfMemoryError":
-            reason = "the device ran out of memory; lower --memory-budget"
-        raise RayquantError(f"While {doing}: {reason}.") from error
-    except exceptions.OutOfMemoryError as error:
-        raise RayquantError(
-            f"While {doing}: the node ran out of memory; lower --workers or --memory-budget."
-        ) from error
-    except exceptions.RayActorError as error:
-        # A constructor's own error is the last line of Ray's account.
-        detail = f" ({str(error).strip().splitlines()[-1]})" if error.actor_init_failed else ""
-        raise RayquantError(f"While {doing}: an actor died{detail}; the same command resumes the job.") from error
-    except exceptions.RayError as error:
-        raise RayquantError(f"While {doing}: {first_line(error)}.") from error
+
+def first_failure(error: BaseException) -> BaseException:
+    """What set off a group of failures."""
+    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _explained(error: Exception, stage: Stage) -> Exception:
+    if not isinstance(error, RayquantError):
+        return error
+    doing = stage.name if stage.layer is None else f"{stage.name} in layer {stage.layer}"
+    lost = f"the actor was lost {_ATTEMPTS} times, the last because " if isinstance(error, ActorLost) else ""
+    explained = type(error)(f"While {doing}: {lost}{error}.")
+    explained.__cause__ = error.__cause__
+    return explained
+
+
+async def _cancel_other_tasks() -> None:
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from rayquant.actors.messages import Outcome, Solved, layer_folder
 from rayquant.actors.worker import Worker
+from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.events import LinearRecord
 from rayquant.formats.checkpoint import is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
 from rayquant.methods.error import relative_error
 from rayquant.methods.problem import Problem, Solution
+from rayquant.methods.registry import METHODS
 from rayquant.methods.rtn import round_plainly
 from rayquant.methods.statistics import Statistics
 
@@ -40,13 +43,22 @@ class Rounded(NamedTuple):
     """None with rounding switched off."""
 
 
+class Piece(NamedTuple):
+    """A linear's result, or some rows of it."""
+
+    module: str
+    weight: Quantized | Tensor
+    scheme: Scheme
+
+
 @dataclass
 class PartBuilder:
-    """Collects what one task adds to a layer."""
+    """Collects what one task adds to a layer, or with no `layer`, to the rest of the model."""
 
     worker: Worker
-    layer: int
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    layer: int | None
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    floats: dict[str, Tensor] = field(default_factory=dict)
     records: list[LinearRecord] = field(default_factory=list)
 
     def add_rounded(
@@ -54,55 +66,73 @@ class PartBuilder:
         matrices: Sequence[Matrix],
         weight: Tensor,
         statistics: Statistics | None,
+        treatment: Treatment,
         feeds_softmax: Tensor | None = None,
     ) -> Rounded:
-        """Round `weight` [B, N, K] with the job's method."""
-        worker = self.worker
-        if worker.method.refit and statistics:
-            weight = worker.method.refit(weight, statistics)
-        solution = self._solve(matrices, weight, statistics, feeds_softmax) if worker.recipe.rounding else None
+        """Round `weight` [B, N, K]."""
+        worker, solution = self.worker, None
+        if (refit := METHODS[treatment.method].refit) and statistics:
+            weight = refit(weight, statistics)
+        if worker.recipe.rounding:
+            solution = self._solve(matrices, weight, statistics, treatment, feeds_softmax)
         values = solution.weight.dequantize(worker.model_dtype) if solution else weight.to(worker.model_dtype)
         gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
         errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
+        layer = len(worker.plan.layers) if self.layer is None else self.layer
         for index, matrix in enumerate(matrices):
             for (module, rows), error in zip(matrix.row_ranges(), errors, strict=True):
-                if solution:
-                    self.add_packed(module, solution.weight[index, rows])
-                else:
-                    self.add_float(f"{module}.weight", values[index, rows])
+                self.add(Piece(module, (solution.weight if solution else values)[index, rows], treatment.scheme))
                 fallback = solution.fallbacks[index] if solution else ""
                 self.records.append(
-                    LinearRecord(self.layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallback)
+                    LinearRecord(layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallback)
                 )
         return Rounded(values.to(worker.skeleton.dtype), solution.weight if solution else None)
 
-    def add_packed(self, module: str, weight: Quantized) -> None:
-        leaves = FORMATS[self.worker.recipe.format].encode(weight, self.worker.recipe.scheme)
-        self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
+    def add(self, piece: Piece) -> None:
+        self.pieces[piece.module] = piece
 
     def add_float(self, key: str, tensor: Tensor) -> None:
-        """Replace a tensor of the source, in its dtype, or add one in the model's."""
-        entry = self.worker.source.entries.get(key)
-        self.tensors[key] = tensor.to(torch_dtype(entry) if entry else self.worker.model_dtype)
-        if not is_finite(self.tensors[key]):
-            raise RayquantError(f"{key} no longer fits {self.tensors[key].dtype} once it is rescaled.")
+        """Replace a float tensor of the source, in its dtype. Any other gets the model's."""
+        stored = self.worker.source.weights.get(key)
+        dtype = torch_dtype(stored.values) if stored and stored.encoding == "plain" else self.worker.model_dtype
+        self.floats[key] = tensor.to(dtype)
+        if not is_finite(self.floats[key]):
+            raise RayquantError(f"{key} no longer fits {dtype} once it is rescaled.")
 
     def finish(self, name: str) -> Outcome[Solved]:
-        part = self.worker.write(f"{layer_folder(self.layer)}/{name}", self.tensors)
+        tensors, layout = dict[str, Tensor](), FORMATS[self.worker.recipe.format]
+        for module, weight, scheme in self.pieces.values():
+            if isinstance(weight, Quantized):
+                tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in layout.encode(weight, scheme).items()}
+            else:
+                self.add_float(f"{module}.weight", weight)
+        part = self.worker.write(f"{layer_folder(self.layer)}/{name}", tensors | self.floats)
         return Outcome(Solved(part, tuple(self.records)))
 
     def _solve(
-        self, matrices: Sequence[Matrix], weight: Tensor, statistics: Statistics | None, feeds_softmax: Tensor | None
+        self,
+        matrices: Sequence[Matrix],
+        weight: Tensor,
+        statistics: Statistics | None,
+        treatment: Treatment,
+        feeds_softmax: Tensor | None,
     ) -> Solution:
-        recipe, solve = self.worker.recipe, self.worker.method.solve
+        recipe, solve = self.worker.recipe, METHODS[treatment.method].solve
         if solve is None or statistics is None:
-            return Solution(round_plainly(weight, recipe.scheme), [""] * len(weight))
-        solution = solve(Problem(weight, statistics, recipe.scheme, recipe.damping, feeds_softmax))
+            return Solution(round_plainly(weight, treatment.scheme), [""] * len(weight))
+        solution = solve(problem_of(self.worker, treatment, weight, statistics, feeds_softmax))
         for index, matrix in enumerate(matrices):
             if is_starved(self.worker, matrix):
-                solution.weight.put(index, round_plainly(weight[index], recipe.scheme))
+                solution.weight.put(index, round_plainly(weight[index], treatment.scheme))
                 solution.fallbacks[index] = f"plain rounding: {matrix.tokens} tokens, under {recipe.min_expert_tokens}"
         return solution
+
+
+def problem_of(
+    worker: Worker, treatment: Treatment, weight: Tensor, statistics: Statistics, feeds_softmax: Tensor | None = None
+) -> Problem:
+    switches = treatment.clip, treatment.weight_term
+    return Problem(weight, statistics, treatment.scheme, worker.recipe.damping, feeds_softmax, *switches)
 
 
 def is_starved(worker: Worker, matrix: Matrix) -> bool:

@@ -38,11 +38,9 @@ class RoutedRows:
     slot_gates: Tensor
 
     @classmethod
-    def cut(cls, call: ExpertCall, extras: Sequence[Tensor], group: range, cap: int, unrouted: int) -> "RoutedRows":
-        """At most `cap` tokens for each expert, and `unrouted` for any."""
-        tokens = [spread_indices(len(call.hidden), unrouted, call.hidden.device)]
-        experts = [torch.full_like(tokens[0], ANY_EXPERT)]
-        gates = [call.gates.float().square().mean().sqrt().expand(len(tokens[0]))]
+    def routed(cls, call: ExpertCall, extras: Sequence[Tensor], group: range, cap: int) -> "RoutedRows":
+        """At most `cap` tokens for each expert."""
+        tokens, experts, gates = [], [], []
         for expert in group:
             routed, weights = call.routed_to(expert)
             kept = spread_indices(len(routed), cap, routed.device)
@@ -52,6 +50,14 @@ class RoutedRows:
         distinct, slot_tokens = torch.cat(tokens).unique(return_inverse=True)
         matrices = tuple(matrix.index_select(0, distinct) for matrix in (call.hidden, *extras))
         return cls(matrices, slot_tokens, torch.cat(experts), torch.cat(gates))
+
+    @classmethod
+    def unrouted(cls, call: ExpertCall, extras: Sequence[Tensor], count: int) -> "RoutedRows":
+        """Tokens for `ANY_EXPERT`, each with a typical routing weight."""
+        tokens = spread_indices(len(call.hidden), count, call.hidden.device)
+        matrices = tuple(matrix.index_select(0, tokens) for matrix in (call.hidden, *extras[:1]))
+        slots, gate = torch.arange(len(tokens), device=tokens.device), call.gates.float().square().mean().sqrt()
+        return cls(matrices, slots, torch.full_like(slots, ANY_EXPERT), gate.expand(len(tokens)))
 
     @classmethod
     def join(cls, parts: Sequence["RoutedRows"]) -> "RoutedRows":

@@ -1,47 +1,70 @@
 """Dealing a lane's tokens out to the expert groups."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 
 from torch import Tensor
 
 from rayquant.actors.messages import Lane, Outcome, Weights
 from rayquant.actors.routed_rows import RoutedRows
-from rayquant.actors.worker import LaneRun, Worker
+from rayquant.actors.worker import Worker
 from rayquant.models.experts import ExpertCall
 from rayquant.models.layer_run import ShardRun
 
 # Tokens' worth of the whole layer's statistics that each expert gets, so that a rarely chosen one degrades smoothly.
-_PRIOR_TOKENS = 1024
+PRIOR_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Every shard gets its share of the cap on an expert's rows."""
+
+    worker: Worker
+    layer: int
+    lane: Lane
+    shards: Sequence[tuple[ExpertCall, Sequence[Tensor]]]
+    """Each one's call, and further columns for its tokens."""
+
+    def counts(self) -> list[int]:
+        """The tokens routed to each expert."""
+        experts = chain.from_iterable(self.worker.plan.expert_groups(self.layer))
+        return [sum(len(call.routed_to(expert)[0]) for call, _ in self.shards) for expert in experts]
+
+    def groups(self) -> Iterator[RoutedRows]:
+        """One at a time, since together they hold every token several times."""
+        for group in self.worker.plan.expert_groups(self.layer):
+            caps = self._shares(self.worker.recipe.max_expert_tokens)
+            yield RoutedRows.join([RoutedRows.routed(*shard, group, cap) for shard, cap in caps])
+
+    def unrouted(self) -> RoutedRows:
+        return RoutedRows.join([RoutedRows.unrouted(*shard, count) for shard, count in self._shares(PRIOR_TOKENS)])
+
+    def _shares(self, tokens: int) -> Iterator[tuple[tuple[ExpertCall, Sequence[Tensor]], int]]:
+        execution = self.worker.plan.execution
+        for number, shard in zip(self.lane.shards, self.shards, strict=True):
+            yield shard, math.ceil(execution.shards[number].tokens / execution.tokens * tokens)
 
 
 def route(worker: Worker, weights: Weights, lane: Lane, source: Lane | None) -> Outcome[list[int]]:
-    source_run = worker.lane_run(Weights(weights.layer), source) if source else None
-    counts, rows = cut_rows(worker, weights.layer, lane, worker.lane_run(weights, lane), source_run)
-    return Outcome(counts, tuple(rows))
+    """The payloads are each group's rows, and with `source`, before them the rows that all groups get."""
+    ours = worker.passes.of(weights, lane)
+    if source is None:
+        dealer = Dealer(worker, weights.layer, lane, [(one.run.expert_call(), ()) for one in ours])
+        return Outcome(dealer.counts(), dealer.groups())
+    pairs = zip(ours, worker.passes.of(Weights(weights.layer), source, last_use=True), strict=True)
+    dealer = Dealer(worker, weights.layer, lane, [_with_source_columns(one.run, twin.run) for one, twin in pairs])
+    return Outcome(dealer.counts(), chain([dealer.unrouted()], dealer.groups()))
 
 
-def cut_rows(
-    worker: Worker, layer: int, lane: Lane, run: LaneRun, source: LaneRun | None = None
-) -> tuple[list[int], list[RoutedRows]]:
-    """The tokens routed to each expert, and the rows of each group. Every shard gets its share of the cap."""
-    groups, execution = worker.plan.expert_groups(layer), worker.plan.execution
-    counts, rows = [], []
-    for index, (number, shard) in enumerate(zip(lane.shards, run.shards, strict=True) if groups else ()):
-        call, share = shard.expert_call(), execution.shards[number].tokens / execution.tokens
-        extras = _source_columns(call, shard, source.shards[index]) if source else ()
-        cap, unrouted = math.ceil(share * worker.recipe.max_expert_tokens), math.ceil(share * _PRIOR_TOKENS)
-        counts.append([len(call.routed_to(expert)[0]) for group in groups for expert in group])
-        rows.append([RoutedRows.cut(call, extras, group, cap, unrouted if source else 0) for group in groups])
-    return list(map(sum, zip(*counts, strict=True))), list(map(RoutedRows.join, zip(*rows, strict=True)))
-
-
-def _source_columns(call: ExpertCall, ours: ShardRun, source: ShardRun) -> list[Tensor]:
-    experts = ours.layer.structure.experts
+def _with_source_columns(ours: ShardRun, source: ShardRun) -> tuple[ExpertCall, list[Tensor]]:
+    experts, call = ours.layer.structure.experts, ours.expert_call()
     assert experts
     columns = [source.expert_call().hidden]
     if experts.residual_gain:
         # Both without their routed experts, so a shared expert's error is part of what is lost.
         lost = source.output_rows().float() - ours.output_rows()
         weight = experts.residual_gain * call.gates.float().square().sum(-1, keepdim=True).clamp(min=1e-12)
-        columns.append((lost / weight).to(call.hidden.dtype))
-    return columns
+        columns.append(lost.div_(weight).to(call.hidden.dtype))
+    return call, columns

@@ -1,15 +1,38 @@
 """The one task that holds a whole model."""
 
-import torch
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from rayquant.actors.messages import Outcome
+import torch
+from torch import Tensor
+
+from rayquant.actors.messages import Outcome, Weights
 from rayquant.actors.worker import Worker
 from rayquant.models.config import load_tokenizer
-from rayquant.models.self_sampling import Script, load_whole_model, sample_rows
+from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
+from rayquant.models.patching import as_rows, forwards_replaced
+from rayquant.models.self_sampling import Script, sample_rows
+from rayquant.models.skeleton import Skeleton, install
 
 
-def sample(worker: Worker, count: int, length: int, seed: int) -> Outcome[list[list[int]]]:
-    folder, random = worker.source_folder, torch.Generator().manual_seed(seed)
-    script = Script.of(load_tokenizer(folder))
-    model = load_whole_model(folder, worker.skeleton.dtype, worker.device)
-    return Outcome(sample_rows(model, script, count, length, random))
+def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed: int) -> Outcome[list[list[int]]]:
+    """A row that goes on from each opening. An empty one stands for the start of a text or conversation."""
+    whole, stand_ins = Skeleton(worker.config, worker.skeleton.dtype, worker.device), {}
+    install(whole.model, worker.outer_tensors()[0])
+    for index, structure in enumerate(worker.plan.layers):
+        layer = whole.layers[index] = worker.load(Weights(index))[0].layer.module
+        if structure.experts:
+            groups = list(worker.expert_groups(Weights(index)))
+            stand_ins[layer.get_submodule(structure.experts.module)] = partial(_experts, groups)
+    script = Script.of(load_tokenizer(worker.source_folder))
+    openings = [opening or script.opening[: length // 2] for opening in openings]
+    with forwards_replaced(stand_ins):
+        rows = sample_rows(whole.model, script, openings, length, torch.Generator().manual_seed(seed))
+    return Outcome(rows)
+
+
+def _experts(groups: list[ExpertGroup], /, *args: Any, **kwargs: Any) -> Tensor:
+    hidden, chosen, gates = (*args, *kwargs.values())[:3]
+    (total,) = expert_sums([ExpertCall(*map(as_rows, (hidden, chosen, gates)))], groups)
+    return total.to(hidden.dtype).view(hidden.shape)

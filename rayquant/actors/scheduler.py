@@ -2,14 +2,30 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 Ticket = TypeVar("Ticket")
+Role = Literal["dense", "experts", "storage"]
 
 
-@dataclass
+class Slot(NamedTuple):
+    """An actor has one for its device, and one for moving bytes."""
+
+    actor: int
+    role: Role
+
+
+@dataclass(frozen=True)
+class Near:
+    """The home of a task that would like this very actor."""
+
+    actor: int
+
+
+@dataclass(eq=False)
 class _Request(Generic[Ticket]):
     ticket: Ticket
+    role: Role
     home: Hashable | None
     rank: tuple[int, ...]
 
@@ -18,30 +34,60 @@ class _Request(Generic[Ticket]):
 class Scheduler(Generic[Ticket]):
     """A task's `home` names what it would like to find on its actor, such as a layer or a lane's activations."""
 
-    idle: list[int]
+    _slots: list[Slot] = field(default_factory=list)
+    _idle: set[Slot] = field(default_factory=set)
     _waiting: list[_Request[Ticket]] = field(default_factory=list)
     _owners: dict[Hashable, int] = field(default_factory=dict)
 
-    def submit(self, ticket: Ticket, home: Hashable | None, rank: tuple[int, ...]) -> None:
-        self._waiting.append(_Request(ticket, home, rank))
+    def add(self, slot: Slot) -> None:
+        self._slots.append(slot)
+        self._idle.add(slot)
+        self._owners[Near(slot.actor)] = slot.actor
 
-    def release(self, actor: int) -> None:
-        self.idle.append(actor)
+    def remove(self, actor: int) -> None:
+        self._slots = [slot for slot in self._slots if slot.actor != actor]
+        self._idle.intersection_update(self._slots)
+        self._owners = {home: owner for home, owner in self._owners.items() if owner != actor}
 
-    def assignments(self) -> list[tuple[Ticket, int]]:
+    def submit(self, ticket: Ticket, role: Role, home: Hashable | None, rank: tuple[int, ...]) -> None:
+        self._waiting.append(_Request(ticket, role, home, rank))
+
+    def release(self, slot: Slot) -> None:
+        if slot in self._slots:
+            self._idle.add(slot)
+
+    def serving(self, role: Role) -> list[Slot]:
+        """A pool of devices that has no actors leaves its work to the other."""
+        own = [slot for slot in self._slots if slot.role == role]
+        return own or [slot for slot in self._slots if "storage" not in (slot.role, role)]
+
+    def assignments(self) -> list[tuple[Ticket, Slot]]:
         """Idle actors take their own tasks first, then nobody's, then another's; lower ranks before higher."""
         assigned = []
-        while self.idle and self._waiting:
-            request = min(self._waiting, key=lambda request: (self._distance(request), request.rank))
-            owner = self._owners.get(request.home)
-            actor = owner if owner in self.idle else self.idle[0]
+        roles = {request.role for request in self._waiting}
+        idle = {role: {slot.actor: slot for slot in self.serving(role) if slot in self._idle} for role in roles}
+        while ready := [request for request in self._waiting if idle[request.role]]:
+            request = min(ready, key=lambda request: (self._distance(request, idle[request.role]), request.rank))
+            choices = idle[request.role]
+            slot = choices.get(self._owners.get(request.home, -1)) or next(iter(choices.values()))
             if request.home is not None:
-                self._owners.setdefault(request.home, actor)
+                self._owners.setdefault(request.home, slot.actor)
             self._waiting.remove(request)
-            self.idle.remove(actor)
-            assigned.append((request.ticket, actor))
+            self._idle.remove(slot)
+            idle = {role: {actor: s for actor, s in slots.items() if s != slot} for role, slots in idle.items()}
+            assigned.append((request.ticket, slot))
         return assigned
 
-    def _distance(self, request: _Request[Ticket]) -> int:
+    def reserve(self, slot: Slot) -> Ticket | None:
+        """Promise `slot` the next group of experts, so that it can read ahead. The last go to whoever is free."""
+        serving = self.serving("experts")
+        free = [request for request in self._waiting if request.role == "experts" and request.home is None]
+        if slot not in serving or len(free) < len(serving):
+            return None
+        request = min(free, key=lambda request: request.rank)
+        request.home = Near(slot.actor)
+        return request.ticket
+
+    def _distance(self, request: _Request[Ticket], idle: dict[int, Slot]) -> int:
         owner = self._owners.get(request.home)
-        return 0 if owner in self.idle else 1 if owner is None else 2
+        return 0 if owner in idle else 1 if owner is None else 2

@@ -24,10 +24,13 @@ from urllib.parse import urlsplit
 import psutil
 
 from rayquant.actors import watchdog
+from rayquant.actors.launcher import local_cores
 from rayquant.errors import RayquantError, first_line
+from rayquant.settings import ClusterSettings
 
 LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10
+_STORE_SHARE, _SMALL_STORE = 0.15, 8 << 30
 # Ray's socket paths, which lie below the scratch folder, must fit in 107 bytes.
 _LONGEST_TEMP_PATH = 24
 # Ray keeps the first token that a process sees.
@@ -40,17 +43,43 @@ _QUIET = {
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def is_shared(settings: ClusterSettings) -> bool:
+    """Whether the job runs on a cluster that is not its own."""
+    return _is_connected() or settings.address not in (None, "local")
+
+
+def private_cpus(settings: ClusterSettings) -> int:
+    return max(local_cores(), settings.workers or 1 + (settings.expert_workers or 0))
+
+
+def private_memory(settings: ClusterSettings) -> tuple[int, int]:
+    """This machine's bytes for a private Ray: those beside the object store, and the store's."""
+    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
+        total = min(total, int(text))
+    store = int(settings.object_store * 2**30 if settings.object_store else _STORE_SHARE * total)
+    if not settings.object_store and Path("/dev/shm").exists():
+        # Ray refuses a large store that shared memory cannot hold, and puts a small one on disk.
+        store = min(store, max(_SMALL_STORE, int(0.9 * shutil.disk_usage("/dev/shm").free)))
+    return total - store, store
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
 @contextmanager
-def ray_session(address: str | None, cpus: int) -> Iterator[None]:
+def ray_session(settings: ClusterSettings) -> Iterator[None]:
     """Be connected to Ray. A connection that the caller already has is used, and left open."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    address = settings.address
+    if _is_connected():
         if address not in (None, "auto", connected := sys.modules["ray"].get_runtime_context().gcs_address):
             raise RayquantError(f"This process is connected to Ray at {connected}, so it cannot join {address}.")
         yield
         return
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _joined(address) if address and address != "local" else _embedded(cpus):
+        with _joined(address) if address and is_shared(settings) else _embedded(settings):
             # In place of Ray's own handler, so that SIGTERM ends a job as Ctrl-C does.
             _handle_termination(signal.default_int_handler)
             yield
@@ -99,7 +128,7 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(cpus: int) -> Iterator[None]:
+def _embedded(settings: ClusterSettings) -> Iterator[None]:
     with loopback_environment() as scratch, ExitStack() as watchdogs, ExitStack() as cleanup:
         import ray
 
@@ -110,7 +139,9 @@ def _embedded(cpus: int) -> Iterator[None]:
                 address="local",
                 include_dashboard=False,
                 _node_ip_address=LOOPBACK,
-                num_cpus=cpus,
+                num_cpus=private_cpus(settings),
+                object_store_memory=private_memory(settings)[1],
+                object_spilling_directory=str(Path(settings.spill_dir).resolve()) if settings.spill_dir else None,
                 runtime_env={"env_vars": {"HOME": real_home}},
                 log_to_driver=False,
                 logging_level=logging.ERROR,

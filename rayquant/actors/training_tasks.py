@@ -9,10 +9,13 @@ from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams
 from rayquant.actors.messages import Lane, Outcome, Solved, Weights
-from rayquant.actors.rounding import PartBuilder
+from rayquant.actors.passes import batch_pairs
+from rayquant.actors.rounding import PartBuilder, Piece
 from rayquant.actors.routed_rows import ExpertRows, RoutedRows
-from rayquant.actors.worker import Worker, batch_pairs
+from rayquant.actors.worker import Worker
 from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+from rayquant.methods.registry import METHODS
 from rayquant.methods.training import Loss, relative_loss, train
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.layer_run import BatchRun
@@ -24,8 +27,10 @@ _EXPERT_BATCH_ROWS = 2048
 
 def train_linears(worker: Worker, weights: Weights, lanes: Sequence[tuple[Lane, Lane]]) -> Outcome[Solved]:
     """`lanes` pairs ours with the source's, and the last pair is held out. Both sides leave out the routed experts."""
-    layer, teacher = worker.fresh_layer(weights), worker.fresh_layer(Weights(weights.layer))
-    linears, names, skeleton = layer.structure.linears, worker.names(weights), worker.skeleton
+    layer, teacher = (worker.load(one)[0].layer for one in (weights, Weights(weights.layer)))
+    treatments, names, skeleton = worker.recipe.treatments[weights.layer], worker.names(weights), worker.skeleton
+    linears = [linear for linear in layer.structure.linears if METHODS[treatments[linear.name].method].trains]
+    schemes = [treatments[linear.name].scheme for linear in linears]
 
     def loss(call: Call, wanted: Tensor, values: list[Tensor]) -> Tensor:
         tensors = {linear.key: value.to(skeleton.dtype) for linear, value in zip(linears, values, strict=True)}
@@ -46,9 +51,9 @@ def train_linears(worker: Worker, weights: Weights, lanes: Sequence[tuple[Lane, 
 
     checkpoint, builder = worker.checkpoint(weights), PartBuilder(worker, weights.layer)
     start = [checkpoint.read_packed(names.module(linear), worker.device) for linear in linears]
-    trained = train(start, worker.recipe.scheme, losses(lanes[:-1]), losses(lanes[-1:]), worker.recipe.seed)
-    for linear, weight in zip(linears, trained, strict=True):
-        builder.add_packed(names.module(linear), weight)
+    trained = train(start, schemes, losses(lanes[:-1]), losses(lanes[-1:]), worker.recipe.seed)
+    for linear, weight, scheme in zip(linears, trained, schemes, strict=True):
+        builder.add(Piece(names.module(linear), weight, scheme))
     return builder.finish("trained")
 
 
@@ -59,6 +64,7 @@ def train_expert(
     group: ExpertGroup,
     index: int,
     start: Sequence[Quantized],
+    scheme: Scheme,
 ) -> list[Quantized]:
     """`start` holds the first projections and down of the `index`-th expert of `group`, which supplies the biases."""
     dtype, alone = worker.skeleton.dtype, group.select(index)
@@ -73,4 +79,4 @@ def train_expert(
         return [partial(loss, rows.inputs[batch], rows.gates[batch], wanted[batch]) for batch in batches]
 
     batches, judges = losses(calibration.routed.of(group.ids[index])), losses(held_out.of(group.ids[index]))
-    return train(start, worker.recipe.scheme, batches, judges, worker.recipe.seed)
+    return train(start, [scheme] * len(start), batches, judges, worker.recipe.seed)

@@ -1,5 +1,6 @@
 """Tensors in the object store, as raw bytes. Pickled by torch they are copied twice, with their whole storage."""
 
+import threading
 import warnings
 
 import numpy as np
@@ -8,15 +9,19 @@ from numpy.typing import NDArray
 from ray.util import register_serializer
 from torch import Tensor
 
+from rayquant.actors.messages import traffic
+
 Envelope = tuple[NDArray[np.uint8], torch.dtype, torch.Size]
 
-# Where this process puts the tensors that it receives. The sender names `_open`, so it cannot be a closure.
-_device = torch.device("cpu")
+# Where each thread puts the tensors that it receives. The sender names `_open`, so it cannot be a closure.
+_destination = threading.local()
 
 
-def register(device: torch.device) -> None:
-    global _device
-    _device = device
+def receive_on(device: torch.device) -> None:
+    _destination.device = device
+
+
+def register() -> None:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     register_serializer(Tensor, serializer=_seal, deserializer=_open)
 
@@ -32,6 +37,7 @@ def _seal(tensor: Tensor) -> Envelope:
 def _open(envelope: Envelope) -> Tensor:
     raw, dtype, shape = envelope
     # Always a copy: torch ignores the store's read-only flag, and a write in place would reach later readers.
-    tensor = torch.empty(shape, dtype=dtype, device=_device)
+    tensor = torch.empty(shape, dtype=dtype, device=getattr(_destination, "device", "cpu"))
+    traffic.opened.bytes += raw.nbytes
     tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(raw))
     return tensor

@@ -1,76 +1,58 @@
-"""What an actor holds for its tasks: a skeleton, its current layer, and passes that are part of the way through it."""
+"""What an actor holds for its tasks: the plan, a skeleton, and the way to every weight."""
 
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from rayquant.actors import device as devices
-from rayquant.actors.messages import Assignment, Lane, Outcome, Solved, StoredModel, Weights
+from rayquant.actors.messages import Assignment, Weights
+from rayquant.actors.passes import Passes
+from rayquant.actors.reading import Reader
+from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.formats.tensor_files import Part, read_headers
+from rayquant.formats.tensor_files import Entry, Part, read_headers
 from rayquant.methods.problem import Method
 from rayquant.methods.registry import METHODS
 from rayquant.models.config import load_config
 from rayquant.models.experts import ExpertGroup
-from rayquant.models.layer_run import Layer, ShardRun
-from rayquant.models.loading import LoadedLayer, WeightReader
+from rayquant.models.loading import LoadedLayer, WeightReader, expert_entries
 from rayquant.models.skeleton import Skeleton, install
 from rayquant.models.structure import LayerNames
-from rayquant.plan import Recipe
 
-
-class Batch(NamedTuple):
-    ids: Tensor
-    value: Any
-    """All that the last layer returned."""
-
-
-Activations = list[list[Batch]]
-"""A lane's batches, by shard."""
-
-
-def batch_pairs(left: Activations, right: Activations) -> list[tuple[Batch, Batch]]:
-    return [pair for shards in zip(left, right, strict=True) for pair in zip(*shards, strict=True)]
-
-
-class LaneRun(NamedTuple):
-    activations: Activations
-    shards: list[ShardRun]
-
-    @property
-    def tokens(self) -> int:
-        return sum(batch.ids.numel() for shard in self.activations for batch in shard)
-
-
-@dataclass
-class _Held:
-    """One layer of the source or of our model, and the lanes that are under way in it."""
-
-    loaded: LoadedLayer
-    lanes: dict[range, LaneRun] = field(default_factory=dict)
+# The source's layer and its packed form, for the layer in hand and the one that the check rows are still in.
+_CACHED_LAYERS = 4
 
 
 class Worker:
-    def __init__(self, assignment: Assignment, device: torch.device, number: int) -> None:
-        self.plan, self.work, self.device, self.number = assignment.plan, assignment.work, device, number
-        self.source_folder, self._source, self._ours = assignment.source.folder, assignment.source, assignment.ours
-        for folder in (self.source_folder, self.work):
-            if not folder.names():
-                raise RayquantError(f"a node cannot see {folder}, which all nodes must share.")
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+        self.plan, self.work, self.device = assignment.plan, assignment.work, device
+        self._models = assignment.source, assignment.candidate or assignment.source
+        self.source_folder = assignment.source.folder
+        for folder, name in ((self.source_folder, "config.json"), (self.work, assignment.witness)):
+            if not folder.has(name):
+                raise RayquantError(f"it cannot see {folder}, which all nodes must share.")
+        layer_bytes = sum(entry.nbytes for entry in assignment.source.entries.values()) // len(self.plan.layers)
+        is_remote = bool(self.source_folder.service or self.work.service)
+        self.reader = Reader(assignment.name, _CACHED_LAYERS * layer_bytes, device.type == "cuda", is_remote)
+        self.source, *candidate = (
+            replace(Checkpoint.of(model.entries, model.quantization), fetch=self.reader.fetch)
+            for model in self._models[: 1 + bool(assignment.candidate)]
+        )
+        self._ours = candidate[0] if candidate else self.source
+        self._overlay = lru_cache(4)(self._overlaid)
         self.model_dtype: torch.dtype = getattr(torch, self.plan.model_dtype)
-        self.source = Checkpoint(assignment.source.entries)
-        config = load_config(self.source_folder, assignment.config)
-        self.skeleton = Skeleton(config, getattr(torch, self.plan.execution.compute_dtype), device)
+        self.config = load_config(self.source_folder, assignment.config)
+        self.skeleton = Skeleton(self.config, getattr(torch, self.plan.execution.compute_dtype), device)
         devices.allow_fast_products(self.skeleton.dtype)
-        self.reader = WeightReader(self.skeleton, self.model_dtype)
+        self.weight_reader = WeightReader(self.skeleton, self.model_dtype)
         install(self.skeleton.model, self.outer_tensors(self.skeleton.embedding_name, self.skeleton.head_name)[0])
-        self._held: dict[bool, _Held] = {}
+        self.passes, self._epoch = Passes(self), 0
+        self._upcoming: tuple[int, range] | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -81,85 +63,62 @@ class Worker:
     def method(self) -> Method:
         return METHODS[self.recipe.method]
 
-    @torch.no_grad()
-    def run(self, task: Callable[..., Outcome[Any]], arguments: tuple[Any, ...]) -> Outcome[Any]:
-        started = time.perf_counter()
-        devices.reset_peak_memory(self.device)
-        outcome = task(self, *arguments)
-        if not isinstance(solved := outcome.receipt, Solved):
-            return outcome
-        seconds = (time.perf_counter() - started) / max(1, len(solved.records))
-        peak = devices.peak_memory(self.device)
-        records = tuple(replace(r, seconds=seconds, peak_memory_bytes=peak, actor=self.number) for r in solved.records)
-        return Outcome(replace(solved, records=records), outcome.payloads)
+    def begin_task(self, epoch: int, upcoming: tuple[int, range] | None) -> None:
+        torch.set_grad_enabled(False)
+        if epoch != self._epoch:
+            self.passes, self._epoch = Passes(self), epoch
+        self._upcoming = upcoming
 
     def checkpoint(self, weights: Weights) -> Checkpoint:
-        if weights.parts is None:
-            return self.source
-        written = read_headers(self.work, [part.file for part in weights.parts])
-        return Checkpoint({**self._ours.entries, **written}, self._ours.quantization)
+        return self.source if weights.parts is None else self._overlay(weights.parts)
 
     def names(self, weights: Weights) -> LayerNames:
-        return (self._source if weights.parts is None else self._ours).names.layers[weights.layer]
+        return self._models[weights.parts is not None].names.layers[weights.layer]
 
     def outer_tensors(self, *without: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The source's and our model's tensors outside the layers, but for those of the modules `without`."""
-
-        def read(model: StoredModel) -> dict[str, Tensor]:
-            return self.reader.outer(Checkpoint(model.entries, model.quantization), model.names.outer, without)
-
-        source = read(self._source)
-        return source, source if self._ours.folder == self._source.folder else read(self._ours)
+        source = self.weight_reader.outer(self.source, self._models[0].names.outer, without)
+        if self._ours is self.source:
+            return source, source
+        return source, self.weight_reader.outer(self._ours, self._models[1].names.outer, without)
 
     def source_tensor(self, layer: int, name: str) -> Tensor:
         blank = self.skeleton.layers[layer].get_parameter(name)
-        return self.reader.read_like(self.source, self.names(Weights(layer)).keys[name], blank)
+        return self.weight_reader.read_like(self.source, self.names(Weights(layer)).keys[name], blank)
 
-    def expert_groups(self, weights: Weights, groups: list[range] | None = None) -> Iterator[ExpertGroup]:
-        """Read the layer's experts a group at a time."""
+    def read_layers_ahead(self, layer: int) -> None:
+        """The source's tensors, but for the experts, of this layer and the next. Every task on them shares one read."""
+        for index in range(layer, min(layer + 2, len(self.plan.layers))):
+            keys = self.names(Weights(index)).keys.values()
+            self.reader.expect(("layer", index % 2), [entry for key in keys for entry in self.source.stored(key)])
+
+    def load(self, weights: Weights, into: LoadedLayer | None = None) -> tuple[LoadedLayer, bool]:
+        """Also whether a tensor was replaced that passes under way may have gone beyond."""
+        loaded = into or LoadedLayer(self.weight_reader, weights.layer, self.plan.layers[weights.layer])
+        return loaded, loaded.follow(self.checkpoint(weights), self.names(weights), self.source)
+
+    def expert_groups(self, weights: Weights, groups: Sequence[range] | None = None) -> Iterator[ExpertGroup]:
+        """The layer's experts a group at a time. The next group is read while this one is in use."""
         experts, names = self.plan.layers[weights.layer].experts, self.names(weights).experts
         assert experts and names
         checkpoint, module = self.checkpoint(weights), self.skeleton.layers[weights.layer].get_submodule(experts.module)
-        for ids in groups or self.plan.expert_groups(weights.layer):
-            yield self.reader.experts(checkpoint, names, module, ids)
-
-    def lane_run(self, weights: Weights, lane: Lane) -> LaneRun:
-        """The lane's passes through the layer, from where they stopped if there was room to keep them."""
-        held = self._hold(weights)
-        if lane.shards in held.lanes:
-            return held.lanes[lane.shards]
-        run = self._start(held.loaded.layer, weights.layer, lane)
-        if not held.lanes or sum(r.tokens for r in (run, *held.lanes.values())) <= self.plan.execution.resident_tokens:
-            held.lanes[lane.shards] = run
-        return run
-
-    def passing_run(self, weights: Weights, lane: Lane) -> LaneRun:
-        """Fresh passes through a copy of the layer, which leave the one that this actor holds alone."""
-        return self._start(self.fresh_layer(weights), weights.layer, lane)
-
-    def fresh_layer(self, weights: Weights) -> Layer:
-        loaded = LoadedLayer(self.reader, weights.layer, self.plan.layers[weights.layer])
-        loaded.follow(self.checkpoint(weights), self.names(weights))
-        return loaded.layer
-
-    def forget(self, weights: Weights, lane: Lane) -> None:
-        self._hold(weights).lanes.pop(lane.shards, None)
+        groups = groups or self.plan.expert_groups(weights.layer)
+        self.reader.expect("experts", expert_entries(checkpoint, names, groups[0]))
+        for ids, following in zip(groups, [*groups[1:], None], strict=True):
+            group = self.weight_reader.experts(checkpoint, names, module, ids)
+            self.reader.expect("experts", expert_entries(checkpoint, names, following) if following else self._next())
+            yield group
 
     def write(self, stem: str, tensors: Mapping[str, Tensor]) -> Part:
         # Copies, because safetensors refuses views that share memory.
         own = {key: t.contiguous().to("cpu", copy=True) for key, t in tensors.items()}
         return Part.write(self.work, stem, safetensors.torch.save(own))
 
-    def _start(self, layer: Layer, index: int, lane: Lane) -> LaneRun:
-        activations: Activations = lane.activations.get()
-        calls = [[self.skeleton.call(index, *batch) for batch in shard] for shard in activations]
-        return LaneRun(activations, [ShardRun(layer, shard) for shard in calls])
+    def _next(self) -> list[Entry]:
+        """What the next task will read, if the driver has said."""
+        names = self.names(Weights(self._upcoming[0])).experts if self._upcoming else None
+        return expert_entries(self.source, names, self._upcoming[1]) if names and self._upcoming else []
 
-    def _hold(self, weights: Weights) -> _Held:
-        is_source = weights.parts is None
-        if is_source not in self._held or self._held[is_source].loaded.index != weights.layer:
-            self._held[is_source] = _Held(LoadedLayer(self.reader, weights.layer, self.plan.layers[weights.layer]))
-        held = self._held[is_source]
-        if held.loaded.follow(self.checkpoint(weights), self.names(weights)):
-            held.lanes.clear()
-        return held
+    def _overlaid(self, parts: tuple[Part, ...]) -> Checkpoint:
+        written = read_headers(self.work, [part.file for part in parts])
+        return self._ours.overlaid(written, self.plan.quantization_config)

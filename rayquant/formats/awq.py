@@ -1,11 +1,12 @@
 """AWQ, `gemm` layout: 4-bit codes packed along the rows in an interleaved order, with float16 scales."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from rayquant.errors import RayquantError
+from rayquant.formats.declaration import Declaration
 from rayquant.formats.gptq import exclusion_rules
 from rayquant.kernels import packing
 from rayquant.kernels.quantized import Quantized
@@ -21,6 +22,8 @@ def scale_dtype(model_dtype: str) -> str:
 
 
 def obstacle(bits: int, rows: int, columns: int) -> str | None:
+    if bits != _BITS:
+        return f"it holds only 4 bits, not {bits}"
     return f"its {rows} rows are not a multiple of 8" if rows % 8 else None
 
 
@@ -34,17 +37,25 @@ def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Quantize
     return Quantized(_unpack_rows(tensors[CODES]), tensors["scales"].T, _unpack_rows(tensors["qzeros"]))
 
 
-def describe(scheme: Scheme, float_modules: Sequence[str]) -> dict[str, Any]:
+def shape(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> tuple[int, int]:
+    return shapes["scales"][1], shapes[CODES][0]
+
+
+def describe(declared: Declaration) -> dict[str, Any]:
+    if declared.fp8 or len({scheme.group_size for scheme in declared.schemes}) > 1:
+        raise RayquantError("The awq format cannot mix FP8 or two group sizes; use compressed-tensors.")
+    # Matched as substrings, so the dot keeps layer 6 from standing for layer 61.
+    trees = [tree if tree.endswith("experts") else f"{tree}." for tree in declared.float_trees]
     return {
         "quant_method": "awq",
         "bits": _BITS,
-        "group_size": scheme.group_size,
+        "group_size": declared.schemes[0].group_size,
         # Also for symmetric codes: false takes vLLM and SGLang off their fast kernels.
         "zero_point": True,
         "version": "gemm",
-        "modules_to_not_convert": list(float_modules),
+        "modules_to_not_convert": [*declared.floats, *trees],
         # GPTQModel reads only this spelling.
-        "dynamic": exclusion_rules(float_modules),
+        "dynamic": exclusion_rules(declared),
     }
 
 

@@ -1,12 +1,14 @@
 """GPTQ: codes packed along the columns and stored transposed, with float16 scales."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rayquant.errors import RayquantError
+from rayquant.formats.declaration import Declaration, tree_pattern, with_fused_names
 from rayquant.kernels import packing
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
@@ -46,20 +48,33 @@ def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Quantize
     return Quantized(packing.unpack(tensors[CODES].T, bits, len(groups)), scales, zeros, None if plain else groups)
 
 
-def describe(scheme: Scheme, float_modules: Sequence[str]) -> dict[str, Any]:
+def shape(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> tuple[int, int]:
+    return shapes["scales"][1], shapes["g_idx"][0]
+
+
+def describe(declared: Declaration) -> dict[str, Any]:
+    if declared.fp8 or len({scheme.symmetric for scheme in declared.schemes}) > 1:
+        raise RayquantError("The gptq format cannot mix FP8 or two symmetries; use compressed-tensors.")
+    scheme = declared.scheme if declared.scheme in declared.schemes else declared.schemes[0]
+    patterns = {tree_pattern(name): own for name, own in declared.experts.items()}
+    patterns |= {f"{re.escape(n)}$": own for name, own in declared.linears.items() for n in with_fused_names([name])}
+    overrides = {f"+:{pattern}": _grid(own) for pattern, own in patterns.items() if own != scheme}
     return {
         "quant_method": "gptq",
-        "bits": scheme.bits,
-        "group_size": scheme.group_size,
-        "sym": scheme.symmetric,
+        **_grid(scheme),
         "desc_act": False,
         "checkpoint_format": _version(scheme),
-        "dynamic": exclusion_rules(float_modules),
+        "dynamic": exclusion_rules(declared) | overrides,
     }
 
 
-def exclusion_rules(float_modules: Sequence[str]) -> dict[str, dict]:
-    return {f"-:{re.escape(name)}$": {} for name in float_modules}
+def exclusion_rules(declared: Declaration) -> dict[str, dict]:
+    names = (f"{re.escape(name)}$" for name in with_fused_names(declared.floats))
+    return {f"-:{pattern}": {} for pattern in (*names, *map(tree_pattern, declared.float_trees))}
+
+
+def _grid(scheme: Scheme) -> dict[str, Any]:
+    return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
 
 
 def _version(scheme: Scheme) -> str:

@@ -1,9 +1,10 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from rayquant.formats import awq, compressed_tensors, gptq
+from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
 
@@ -28,8 +29,11 @@ class Format(Protocol):
 
     def decode(self, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Quantized: ...
 
-    def describe(self, scheme: Scheme, float_modules: Sequence[str]) -> dict[str, Any]:
-        """The `quantization_config` of config.json."""
+    def shape(self, shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> tuple[int, int]:
+        """A linear's rows and columns, from the shapes of its tensors."""
+
+    def describe(self, declared: Declaration) -> dict[str, Any]:
+        """The `quantization_config` of config.json. Refuses what the format cannot say."""
 
 
 # Keyed by the config's `quant_method`.

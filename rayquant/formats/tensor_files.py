@@ -3,15 +3,19 @@
 import hashlib
 import json
 import math
+import secrets
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.storage import Folder
+from rayquant.storage.folder import patiently
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+COPY_BYTES = 16 << 20
 
 # safetensors' name -> torch's name, and bytes per element
 DTYPES = {
@@ -20,6 +24,10 @@ DTYPES = {
     "I8": ("int8", 1),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "U16": ("uint16", 2),
+    "U32": ("uint32", 4),
+    "U64": ("uint64", 8),
     "I16": ("int16", 2),
     "F16": ("float16", 2),
     "BF16": ("bfloat16", 2),
@@ -51,25 +59,29 @@ class Entry:
 
 @dataclass(frozen=True)
 class Part:
-    """A safetensors file that a task wrote in the work directory. Its name holds its hash, so it never changes."""
+    """A safetensors file that a task wrote in the work directory. Each attempt has its own name, so none changes."""
 
     file: str
     sha256: str
 
     @classmethod
     def write(cls, folder: Folder, stem: str, content: bytes) -> "Part":
-        digest = hashlib.sha256(content).hexdigest()
-        part = cls(f"{stem}-{digest[:16]}.safetensors", digest)
+        part = cls(f"{stem}-{secrets.token_hex(8)}.safetensors", hashlib.sha256(content).hexdigest())
         folder.write(part.file, content, durable=False)
         return part
 
+    @patiently
     def is_intact(self, folder: Folder) -> bool:
         if not folder.has(self.file):
             return False
+        digest = hashlib.sha256()
         with folder.open(self.file) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+            while chunk := file.read_buffer(COPY_BYTES):
+                digest.update(chunk)
+        return digest.hexdigest() == self.sha256
 
 
+@patiently
 def read_header(folder: Folder, name: str) -> dict[str, Entry]:
     if not folder.has(name):
         raise RayquantError(f"{folder / name} is missing.")
@@ -93,7 +105,9 @@ def read_header(folder: Folder, name: str) -> dict[str, Entry]:
 
 def read_headers(folder: Folder, names: Iterable[str]) -> dict[str, Entry]:
     """The tensors of several files. Where a key repeats, the later file has it."""
-    return {key: entry for name in names for key, entry in read_header(folder, name).items()}
+    with ThreadPoolExecutor(16) as threads:
+        headers = threads.map(lambda name: read_header(folder, name), names)
+        return {key: entry for header in headers for key, entry in header.items()}
 
 
 def read_json(folder: Folder, name: str) -> dict:

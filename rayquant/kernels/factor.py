@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rayquant.kernels.layout import permuted
+
 _LEAST_RAISED_DAMPING = 0.01
 _ATTEMPTS = 4
 
@@ -26,23 +28,25 @@ def damping_diagonal(energy: Tensor, damping: Tensor | float) -> Tensor:
     return damping * (energy + floor)
 
 
-def damped(gram: Tensor, damping: Tensor) -> Tensor:
-    """A copy, under `damping` [B, 1]."""
-    result = gram.clone()
+def damped(gram: Tensor, damping: Tensor, order: Tensor | None = None) -> Tensor:
+    """A copy, under `damping` [B, 1], with its rows and columns in `order` [B, K]."""
+    result = gram.clone() if order is None else permuted(gram, order)
     diagonal = result.diagonal(dim1=1, dim2=2)
     diagonal += damping_diagonal(diagonal, damping)
     return result
 
 
-def factorise(gram: Tensor, damping: Tensor) -> Factor:
-    """Cholesky factors under `damping` [B, 1], which rises tenfold for each matrix until it has one."""
-    lower, failed = _attempt(gram, damping)
+def factorise(gram: Tensor, damping: Tensor, order: Tensor | None = None) -> Factor:
+    """Cholesky factors of the `damped` matrices. The damping rises tenfold for each until it has one."""
+    lower, failed = _attempt(damped(gram, damping, order))
     fallbacks = [""] * len(gram)
     for index in failed.nonzero().flatten().tolist():
         raised = damping[index, None]
         for _ in range(_ATTEMPTS):
             raised = (10 * raised).clamp(min=_LEAST_RAISED_DAMPING)
-            retried, failed_again = _attempt(gram[index, None], raised)
+            retried, failed_again = _attempt(
+                damped(gram[index, None], raised, None if order is None else order[index, None])
+            )
             if not failed_again:
                 lower[index], fallbacks[index] = retried[0], f"more damping: {raised.item():.2g}"
                 break
@@ -57,7 +61,8 @@ def as_feedback(matrix: Tensor) -> Tensor:
     return matrix.div_(matrix.diagonal(dim1=1, dim2=2).clone()[..., None])
 
 
-def _attempt(gram: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
-    # The transpose is the same matrix, already in the column-major order that LAPACK works in.
-    lower, info = torch.linalg.cholesky_ex(damped(gram, damping).mT)
+def _attempt(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    # The transpose is the same matrix, already in the column-major order that LAPACK works in, and is overwritten.
+    info = matrix.new_empty(len(matrix), dtype=torch.int32)
+    lower, _ = torch.linalg.cholesky_ex(matrix.mT, out=(matrix.mT, info))
     return lower, (info != 0) | ~lower.diagonal(dim1=1, dim2=2).isfinite().all(-1)

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# So that a large matrix needs no second copy.
+_STRIPE_ROWS = 2048
+
 
 def take_rows(matrices: Tensor, rows: Tensor) -> Tensor:
     """`matrices[b, rows[b]]` for each b, as whole-row copies."""
@@ -12,7 +15,11 @@ def take_rows(matrices: Tensor, rows: Tensor) -> Tensor:
 
 def permuted(gram: Tensor, order: Tensor) -> Tensor:
     """[B, K, K] with its rows and columns in `order` [B, K]."""
-    return take_rows(gram, order).gather(2, order[:, None].expand_as(gram))
+    result = torch.empty_like(gram)
+    for start in range(0, order.shape[1], _STRIPE_ROWS):
+        stripe = take_rows(gram, order[:, start : start + _STRIPE_ROWS])
+        torch.gather(stripe, 2, order[:, None].expand_as(stripe), out=result[:, start : start + _STRIPE_ROWS])
+    return result
 
 
 def transposed(matrices: Tensor) -> Tensor:

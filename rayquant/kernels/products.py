@@ -1,8 +1,10 @@
 """Products over calibration tokens: 16-bit operands where the hardware has them, summed in float32."""
 
+import operator
+from collections import deque
 from collections.abc import Iterable
 from functools import cache
-from typing import Protocol, Self, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,25 +48,38 @@ def gram(inputs: Tensor) -> Tensor:
     return result
 
 
-class _Addable(Protocol):
-    def __add__(self, other: Self, /) -> Self: ...
+Term = TypeVar("Term")
 
 
-Term = TypeVar("Term", bound=_Addable)
-
-
-def tree_sum(terms: Iterable[Term]) -> Term:
-    """Add neighbours pairwise, level by level.
+class TreeSum(Generic[Term]):
+    """Adds neighbours pairwise, level by level, and overwrites the terms as it does.
 
     Summing aligned runs of 2^k terms first, and then those sums, gives the same bits. That is what lets each actor
     add up its own shards without the result depending on the number of actors.
     """
-    pending: list[Term] = []
-    for count, term in enumerate(terms, start=1):
-        while count % 2 == 0:
-            term, count = pending.pop() + term, count // 2
-        pending.append(term)
-    total = pending.pop()
-    while pending:
-        total = pending.pop() + total
-    return total
+
+    def __init__(self) -> None:
+        self._pending: list[Term] = []
+        self._count = 0
+
+    def add(self, term: Term) -> None:
+        self._pending.append(term)
+        self._count += 1
+        for _ in range((self._count & -self._count).bit_length() - 1):
+            self._merge_last_two()
+
+    def total(self) -> Term:
+        while len(self._pending) > 1:
+            self._merge_last_two()
+        return self._pending.pop()
+
+    def _merge_last_two(self) -> None:
+        last, total = self._pending.pop(), self._pending.pop()
+        self._pending.append(operator.iadd(total, last))
+
+
+def tree_sum(terms: Iterable[Term]) -> Term:
+    tree = TreeSum[Term]()
+    # Not a loop, whose variable would keep each term alive while the next is made.
+    deque(map(tree.add, terms), maxlen=0)
+    return tree.total()

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,11 @@ class Quantized:
     """uint8 [..., N, G]"""
     column_groups: Tensor | None = None
     """[K]: each column's group, in checkpoints whose groups are not runs of columns."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Quantized"]) -> "Quantized":
+        """The rows of `parts`, one below the other."""
+        return cls(*(torch.cat(field) for field in zip(*((p.codes, p.scales, p.zeros) for p in parts), strict=True)))
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Quantized":
         """Select along the batch and row axes."""

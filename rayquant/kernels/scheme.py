@@ -12,6 +12,9 @@ class Scheme:
     scale_dtype: str = "bfloat16"
     """The torch dtype that scales are stored in. They are rounded to it before any code is chosen."""
 
+    def __str__(self) -> str:
+        return f"{self.bits} bits, group size {self.group_size}, {'symmetric' if self.symmetric else 'asymmetric'}"
+
     @property
     def top(self) -> int:
         return (1 << self.bits) - 1

@@ -22,7 +22,7 @@ _MAX_SCALE = 100.0
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     statistics = problem.statistics
     matrices = zip(problem.weight, statistics.gram, tie(statistics.magnitude), strict=True)
-    return torch.stack([_best_scales(*matrix, tie, problem.scheme) for matrix in matrices])
+    return torch.stack([_best_scales(*matrix, tie, problem.scheme, problem.weight_term) for matrix in matrices])
 
 
 def solve(problem: Problem) -> Solution:
@@ -35,7 +35,7 @@ def solve(problem: Problem) -> Solution:
         grid = covering_grid(grouped(weight, scheme), scheme)
         # Softmax amplifies errors in queries and keys in a way that their own output error does not show.
         rows = slice(None) if problem.feeds_softmax is None else ~problem.feeds_softmax
-        if len(clipped := weight[rows]):
+        if problem.clip and len(clipped := weight[rows]):
             grid.scale[rows], grid.zero[rows] = search_grid(clipped, scheme, CLIP_SHRINKS, loss)
         grids.append(grid)
     return Solution(round_to_grid(problem.weight, stack_grids(grids), scheme), [""] * len(grids))
@@ -60,9 +60,11 @@ def output_errors(weight: Tensor, gram: Tensor, candidates: Tensor, scheme: Sche
     return errors.mul_(errors.to(gram.dtype) @ gram).sum((1, 2))
 
 
-def _best_scales(weight: Tensor, gram: Tensor, magnitude: Tensor, tie: Tie, scheme: Scheme) -> Tensor:
+def _best_scales(
+    weight: Tensor, gram: Tensor, magnitude: Tensor, tie: Tie, scheme: Scheme, weight_term: bool
+) -> Tensor:
     gram = gram.to(fast_dtype(gram.device))
-    candidates = candidate_scales(weight, magnitude, tie, scheme)
+    candidates = candidate_scales(weight, magnitude, tie, scheme)[: None if weight_term else RATIOS]
     screened = output_errors(spread_rows(weight, _SCREENING_ROWS), gram, candidates, scheme)
     finalists = torch.cat([candidates[:1], candidates[screened.argsort(stable=True)[:_FINALISTS]]])
     return finalists[output_errors(spread_rows(weight, _FINAL_ROWS), gram, finalists, scheme).argmin()]

@@ -12,7 +12,6 @@ from torch import Tensor
 from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, damping_diagonal, factorise
 from rayquant.kernels.grid import Grid, grouped, search_grid, stack_grids
-from rayquant.kernels.layout import permuted
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Problem, Solution
 
@@ -30,7 +29,7 @@ def solve(problem: Problem) -> Solution:
     damping = torch.full_like(energy[:, :1], problem.damping)
     energy = energy + damping_diagonal(energy, damping)
     weakest_first = energy.argsort(dim=-1, stable=True)
-    factor = factorise(permuted(problem.statistics.gram, weakest_first), damping)
+    factor = factorise(problem.statistics.gram, damping, weakest_first)
     solver = ColumnSolver(problem.weight, weakest_first.flip(-1), problem.scheme)
     solver.use_grid(weighted_grid(problem.weight, energy, problem.scheme))
     solver.sweep(as_feedback(factor.lower.mT.flip(1, 2)))

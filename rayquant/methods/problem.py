@@ -22,6 +22,9 @@ class Problem:
     damping: float
     feeds_softmax: Tensor | None = None
     """bool [N]: the rows that make queries or keys."""
+    clip: bool = True
+    weight_term: bool = True
+    """These two switch off parts of AWQ."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,8 @@ class Method:
     """Moves float weights [B, N, K] toward the source's outputs: routers for good, the others before rounding."""
     trains: bool = False
     """Whether scales and codes are then trained against the source's outputs."""
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether no layer waits for the one before it to be rounded."""
+        return self.calibrates_on in ("nothing", "source")

@@ -9,7 +9,6 @@ from torch import Tensor
 from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, damped, damping_diagonal, factorise
 from rayquant.kernels.grid import grouped
-from rayquant.kernels.layout import permuted
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.gptq import weighted_grid
 from rayquant.methods.problem import Problem, Solution, Tie
@@ -34,7 +33,8 @@ def shrinkage(statistics: Statistics) -> Tensor:
 def refit(weight: Tensor, statistics: Statistics) -> Tensor:
     """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
     factor = factorise(statistics.gram, _RIDGE * shrinkage(statistics)).lower
-    return weight + torch.cholesky_solve(statistics.pull(weight).mT, factor).mT
+    half = torch.linalg.solve_triangular(factor, statistics.pull(weight).mT, upper=False)
+    return weight + torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
 
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
@@ -66,9 +66,9 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1) -> Solution:
     scheme, statistics, damping = problem.scheme, problem.statistics, shrinkage(problem.statistics)
     energy = statistics.energy + damping_diagonal(statistics.energy, damping)
     weakest_first = _weakest_group_first(energy, scheme)
-    gram = permuted(statistics.gram, weakest_first)
-    factor = factorise(gram, damping)
-    solver, upper = ColumnSolver(problem.weight, weakest_first.flip(-1), scheme), factor.lower.mT.flip(1, 2)
+    # Each of these matrices takes the place of the one before, since one may be a gigabyte.
+    upper, fallbacks = factorise(statistics.gram, damping, weakest_first)
+    upper, solver = upper.mT.flip(1, 2), ColumnSolver(problem.weight, weakest_first.flip(-1), scheme)
     if scheme.group_size == -1:
         # Over a whole row, luck averages out, and one grid is as good as the best of several.
         solver.use_grid(weighted_grid(problem.weight, energy, scheme))
@@ -77,16 +77,17 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1) -> Solution:
         pivots = upper.diagonal(dim1=1, dim2=2).square()
         shrinks = torch.linspace(*_SHRINK_RANGES[scheme.bits], grids).tolist()
         solver.sweep_choosing_grids(as_feedback(upper), pivots, shrinks)
-    feedback = as_feedback(damped(gram, damping).flip(1, 2))
+    del upper
+    feedback = as_feedback(damped(statistics.gram, damping, solver.order))
     for _ in range(sweeps):
         solver.sweep(feedback, revisit=True)
-    return Solution(solver.result(), factor.fallbacks)
+    return Solution(solver.result(), fallbacks)
 
 
 def _column_costs(statistics: Statistics) -> Tensor:
     """[B, K]: the squared pivots of the Gram matrix, relative to their mean."""
     order = statistics.energy.argsort(dim=-1, stable=True)
-    pivots = factorise(permuted(statistics.gram, order), shrinkage(statistics)).lower.diagonal(dim1=1, dim2=2).square()
+    pivots = factorise(statistics.gram, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
     return torch.empty_like(pivots).scatter_(1, order, pivots / pivots.mean(-1, keepdim=True))
 
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Statistics:
     input_drift: Tensor | None = None
     """[B, K, K]: (Xs - X)ᵀX, where the source model has the inputs Xs."""
     output_drift: Tensor | None = None
-    """[B, N, K]: RᵀX, where the outputs should also make up for R, which the residual stream has lost so far."""
+    """[B, N, K]: RᵀX, where the outputs should also make up for R, such as what the residual stream has lost."""
 
     @classmethod
     def of(cls, inputs: Tensor, source_inputs: Tensor | None = None, lost: Tensor | None = None) -> "Statistics":
@@ -34,10 +34,18 @@ class Statistics:
 
     @classmethod
     def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":
-        return cls._combined(parts, torch.cat)
+        return parts[0] if len(parts) == 1 else cls._combined(parts, torch.cat)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return self._combined((self, other), lambda pair: pair[0] + pair[1])
+
+    def __iadd__(self, other: "Statistics") -> "Statistics":
+        return self._combined((self, other), lambda pair: pair[0].add_(pair[1]))
+
+    def for_rows(self, rows: range) -> "Statistics":
+        """For some rows of the matrices."""
+        drift = self.output_drift
+        return self if drift is None else replace(self, output_drift=drift[:, rows.start : rows.stop].contiguous())
 
     @property
     def energy(self) -> Tensor:
@@ -46,7 +54,9 @@ class Statistics:
 
     def pull(self, weight: Tensor) -> Tensor:
         """[B, N, K]: what `weight` leaves missing from the source's outputs, times the inputs."""
-        assert self.input_drift is not None
+        if self.input_drift is None:
+            assert self.output_drift is not None
+            return self.output_drift
         pull = weight @ self.input_drift
         return pull if self.output_drift is None else pull.add_(self.output_drift)
 

@@ -48,15 +48,15 @@ class TrainableWeight:
 
 
 def train(
-    start: Sequence[Quantized], scheme: Scheme, batches: Sequence[Loss], held_out: Sequence[Loss], seed: int
+    start: Sequence[Quantized], schemes: Sequence[Scheme], batches: Sequence[Loss], held_out: Sequence[Loss], seed: int
 ) -> list[Quantized]:
     """The state that does best on `held_out` after any epoch, or `start` if none beats it."""
-    if not (batches and held_out):
+    if not (start and batches and held_out):
         return list(start)
     random = torch.Generator().manual_seed(seed)
     best, least = list(start), _held_out_loss(start, held_out)
     for phase in PHASES:
-        for state in _epochs([TrainableWeight(weight, scheme) for weight in best], phase, batches, random):
+        for state in _epochs(list(map(TrainableWeight, best, schemes)), phase, batches, random):
             if (loss := _held_out_loss(state, held_out)) < least:
                 best, least = state, loss
     return best

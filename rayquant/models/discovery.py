@@ -54,7 +54,10 @@ def _discover_on(miniature: Miniature, skeleton: Skeleton) -> list[LayerStructur
         call = small.call(index, miniature.ids, miniature.stream[index])
         if (kind := signature(full_size)) not in known:
             known[kind] = _structure_of(Probe(layer, call), full_size, small.text_config)
-        structures.append(known[kind])
+        copies = hidden_states(miniature.stream[index]).numel() // (
+            miniature.ids.numel() * small.text_config.hidden_size
+        )
+        structures.append(replace(known[kind], hidden=max(1, copies) * skeleton.text_config.hidden_size))
         streamed = _run_in_instalments(ShardRun(Layer(layer, known[kind]), [call]))
         if not agree(streamed, hidden_states(miniature.stream[index + 1])):
             raise RayquantError(f"layer {index} gives another result when it runs alone")
@@ -111,6 +114,9 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any) -> LayerStruc
     if experts:
         experts = replace(
             experts,
+            top_k=ShardRun(Layer(probe.layer, LayerStructure((), experts, ())), [probe.call])
+            .expert_call()
+            .chosen.shape[1],
             folds=expert_scales_fold(_all_experts(probe.layer, experts)),
             residual_gain=find_expert_gain(probe, experts),
         )

@@ -47,6 +47,11 @@ class BatchRun:
         """What the layer returns if its routed experts give `expert_sum`, or zero."""
         return self._forward(None, expert_sum)
 
+    def slim(self) -> None:
+        """Drop the sites' inputs. Only the experts' arguments and the output may be asked for after this."""
+        experts = self.layer.structure.experts
+        self._inputs = {tap: value for tap, value in self._inputs.items() if experts and tap == experts.module}
+
     def _forward(self, stop: str | None, expert_sum: Tensor | None) -> Any:
         module, structure = self.layer
         replacements = {}
@@ -66,6 +71,9 @@ class BatchRun:
         if name in self._taps:
             self._inputs[name] = (*args, *kwargs.values())
         if stop:
+            # A block that only returns this linear's output is not entered again.
+            for block in (block for block, site in self._tails.items() if site.tap == name):
+                self._forget_inside(block)
             raise StopForward
         site = self._tails.get(name)
         if site and site.tail and site.tap in self._inputs:
@@ -75,9 +83,12 @@ class BatchRun:
         else:
             output = forward(*args, **kwargs)
         if name in self.layer.structure.reusable:
-            self._outputs = {key: value for key, value in self._outputs.items() if not key.startswith(f"{name}.")}
+            self._forget_inside(name)
             self._outputs[name] = output
         return output
+
+    def _forget_inside(self, block: str) -> None:
+        self._outputs = {name: value for name, value in self._outputs.items() if not name.startswith(f"{block}.")}
 
 
 class ShardRun:
@@ -99,6 +110,10 @@ class ShardRun:
             return [run.output() for run in self._runs]
         sums = expert_sum.split([len(hidden) for hidden, *_ in self._expert_arguments()])
         return [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+
+    def slim(self) -> None:
+        for run in self._runs:
+            run.slim()
 
     def output_rows(self) -> Tensor:
         """The layer's hidden states without its routed experts."""

@@ -25,12 +25,11 @@ class WeightReader:
 
     def read_like(self, checkpoint: Checkpoint, key: str, blank: Tensor) -> Tensor:
         """For any tensor of a module: a family may keep some, such as routers, in float32."""
-        entry = checkpoint.entries.get(key)
-        exact = blank.dtype == torch.float32 and entry is not None and entry.dtype == "F32"
+        exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
         return checkpoint.read(key, self.skeleton.device, torch.float32 if exact else self.model_dtype).to(blank.dtype)
 
     def experts(self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]) -> ExpertGroup:
-        if checkpoint.origin(f"{names.module(ids[0], names.projections[-1])}.weight") is None:
+        if _is_stacked(checkpoint, names, ids):
             return ExpertGroup.from_stacks(
                 module, ids, lambda name: torch.stack([self.read(checkpoint, names.stacks[name], e) for e in ids])
             )
@@ -50,20 +49,33 @@ class WeightReader:
         return {name: self.read_like(checkpoint, key, attrgetter(name)(model)) for name, key in wanted.items()}
 
 
+def expert_entries(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> list[Entry]:
+    """What `WeightReader.experts` will fetch."""
+    if _is_stacked(checkpoint, names, ids):
+        return [entry for key in names.stacks.values() for expert in ids for entry in checkpoint.stored(key, expert)]
+    modules = [names.module(expert, projection) for expert in ids for projection in names.projections]
+    keys = [f"{module}.{leaf}" for module in modules for leaf in ("weight", "bias")]
+    return [entry for key in keys if key in checkpoint.weights for entry in checkpoint.stored(key)]
+
+
+def _is_stacked(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> bool:
+    return f"{names.module(ids[0], names.projections[-1])}.weight" not in checkpoint.weights
+
+
 class LoadedLayer:
     """A layer that follows a checkpoint as more and more of its tensors are replaced."""
 
     def __init__(self, reader: WeightReader, index: int, structure: LayerStructure) -> None:
         self.reader, self.index = reader, index
         self.layer = Layer(reader.skeleton.blank_layer(index), structure)
-        self._origins: dict[str, Entry | None] = {}
+        self._origins: dict[str, Entry] = {}
 
-    def follow(self, checkpoint: Checkpoint, names: LayerNames) -> bool:
-        """Returns whether a rounded weight was replaced, which passes under way may have gone beyond."""
+    def follow(self, checkpoint: Checkpoint, names: LayerNames, source: Checkpoint) -> bool:
+        """Returns whether a weight that we rounded was replaced, which passes under way may have gone beyond."""
         tensors, revised = self.layer.module.state_dict(), False
         for name, key in names.keys.items():
-            if (before := self._origins.get(name)) != (origin := checkpoint.origin(key)):
+            if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
                 install(self.layer.module, {name: self.reader.read_like(checkpoint, key, tensors[name])})
                 self._origins[name] = origin
-                revised |= before is not None and before.dtype == "I32"
+                revised |= before is not None and before.dtype == "I32" and before != source.weights[key].values
         return revised

@@ -42,7 +42,7 @@ class Namer:
     def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure]) -> ModelNames:
         """Find every tensor that the model needs, and check its shape."""
         keys, converted, expert_prefixes = {}, set(), {}
-        for key in checkpoint.keys():  # noqa: SIM118
+        for key in checkpoint.weights:
             if (match := _EXPERT_KEY.fullmatch(key)) and match["expert"] != "0":
                 continue
             name, as_is = self.name_of(key)
@@ -86,7 +86,7 @@ def projection_shapes(experts: Experts) -> list[tuple[int, int]]:
 
 
 def _separate_experts(checkpoint: Checkpoint, prefix: str, experts: Experts) -> ExpertNames:
-    spelling = next((s for s in _SPELLINGS if checkpoint.origin(f"{prefix}.0.{s[-1]}.weight")), _SPELLINGS[0])
+    spelling = next((s for s in _SPELLINGS if f"{prefix}.0.{s[-1]}.weight" in checkpoint.weights), _SPELLINGS[0])
     names = ExpertNames(prefix, spelling if experts.gated else spelling[1:], {})
     for projection, shape in zip(names.projections, projection_shapes(experts), strict=True):
         for expert in range(experts.count):
@@ -101,11 +101,10 @@ def _stacked_experts(module: Any, layer_prefix: str, experts: Experts, key_of: C
 
 
 def _check_shape(checkpoint: Checkpoint, key: str, shape: tuple[int, ...]) -> None:
-    if checkpoint.origin(key) is None:
+    if not (weight := checkpoint.weights.get(key)):
         raise RayquantError(f"The checkpoint has no tensor {key}.")
-    # A packed linear has no entry under its own key, and its shape is only known once it is decoded.
-    if entry := checkpoint.entries.get(key):
-        if entry.shape != shape:
-            raise RayquantError(f"{key} has the shape {list(entry.shape)}, and config.json implies {list(shape)}.")
-        if entry.dtype.startswith("F8"):
-            raise RayquantError(f"{key} is stored as FP8, and only 16-bit and 32-bit weights are read.")
+    # A packed linear's width may only be known once it is decoded.
+    if weight.shape != shape and weight.shape != (*shape[:1], 0):
+        raise RayquantError(f"{key} has the shape {list(weight.shape)}, and config.json implies {list(shape)}.")
+    if weight.encoding == "plain" and weight.values.dtype in ("I8", "U8") and key.endswith("weight"):
+        raise RayquantError(f"{key} holds 8-bit integers, which are not read.")

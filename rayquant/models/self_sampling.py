@@ -2,16 +2,15 @@
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from jinja2 import TemplateError
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.storage import Folder
 
 _MARK = "RAYQUANTTURN"
 
@@ -39,20 +38,19 @@ class Script:
         return cls([start], [], frozenset())
 
 
-def load_whole_model(folder: Folder, dtype: torch.dtype, device: torch.device) -> Any:
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder.path, dtype=dtype, trust_remote_code=False)
-    return model.to(device)
-
-
-def sample_rows(model: Any, script: Script, count: int, length: int, random: torch.Generator) -> list[list[int]]:
+def sample_rows(
+    model: Any, script: Script, openings: Sequence[Sequence[int]], length: int, random: torch.Generator
+) -> list[list[int]]:
     """One batch, from the model's own distribution: no temperature, and no cut-off for rare tokens."""
-    rows = [script.opening[: length // 2] for _ in range(count)]
-    forced: list[deque[int]] = [deque() for _ in rows]
-    turns = [0] * count
+    shared = min(map(len, openings))
+    rows = [list(opening[:shared]) for opening in openings]
+    forced = [deque(opening[shared:]) for opening in openings]
+    turns = [0] * len(rows)
     ids, cache = torch.tensor(rows), None
     while len(rows[0]) < length:
-        output = model(input_ids=ids.to(model.device), cache=cache, use_cache=True, logits_to_keep=1)
+        output = model(
+            input_ids=ids.to(model.get_input_embeddings().weight.device), cache=cache, use_cache=True, logits_to_keep=1
+        )
         cache = output.cache
         for index, token in enumerate(_draw(output.logits[:, -1], random)):
             if not forced[index] and token in script.endings:

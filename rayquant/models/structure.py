@@ -65,10 +65,12 @@ class Site:
     fold: Fold | None = None
     tail: Tail | None = None
     residual: Residual | None = None
+    floats: tuple[Linear, ...] = ()
+    """Linears that a rule leaves float. They take the fold, and are not refitted."""
 
     @property
     def consumer_keys(self) -> tuple[str, ...]:
-        return *(linear.key for linear in self.linears), *self.routers
+        return *(linear.key for linear in (*self.linears, *self.floats)), *self.routers
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Experts:
     hidden: int
     width: int
     gated: bool
+    top_k: int = 1
     folds: bool = False
     """Whether scales on down's columns fold into up's rows."""
     residual_gain: float | None = None
@@ -95,10 +98,16 @@ class LayerStructure:
     """Modules that run once a pass and hold no experts, whose outputs a later pass can reuse."""
     skipped: tuple[str, ...] = ()
     """Linears other than routers that stay float, because calibration cannot observe their input."""
+    hidden: int = 0
+    """The values that a token brings into the layer."""
 
     @property
     def linears(self) -> list[Linear]:
         return [linear for site in self.sites for linear in site.linears]
+
+    def lead_of(self, site: Site) -> str:
+        """The consumer that the site's channel scales are chosen for."""
+        return self.experts.module if self.experts and site.feeds_experts else site.linears[0].name
 
     @property
     def expert_site(self) -> Site:

@@ -1,66 +1,58 @@
 """Running a job's coroutines, and their tasks on the pool."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from rayquant.actors.messages import Outcome
-from rayquant.actors.pool import Pool
-from rayquant.events import Listener, Stage
+from rayquant.actors.failures import DataLost
+from rayquant.actors.messages import Outcome, Result
+from rayquant.actors.pool import Order, Pool, first_failure
+from rayquant.events import Notice, Stage
 
 Value = TypeVar("Value")
+_RESTARTS = 3
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, group: asyncio.TaskGroup, listener: Listener) -> None:
-        self.pool, self.listener, self.start = pool, listener, group.create_task
+    def __init__(self, pool: Pool, group: asyncio.TaskGroup) -> None:
+        self.pool, self.listener, self.start = pool, pool.listener, group.create_task
 
     async def run(
-        self,
-        stage: Stage,
-        task: Callable[..., Outcome[Value]],
-        *arguments: Any,
-        payloads: int = 0,
-        home: Hashable | None = None,
-        weight: int = 0,
-    ) -> Outcome[Value]:
-        """Earlier layers go first, and within a layer the heavier tasks."""
-        return await self.pool.run(
-            task,
-            *arguments,
-            doing=stage.name if stage.layer is None else f"{stage.name} in layer {stage.layer}",
-            payloads=payloads,
-            home=home,
-            rank=(stage.layer or 0, -weight),
-            on_start=lambda: self.listener(stage),
-        )
+        self, stage: Stage, task: Callable[..., Outcome[Value]], *arguments: Any, **how: Any
+    ) -> Result[Value]:
+        """`how` are the other fields of an `Order`."""
+        return await self.pool.run(Order(stage, task, arguments, **how))
+
+    async def gathered(self, awaitables: Iterable[Awaitable[Value]]) -> list[Value]:
+        """Side by side, and cancelled with the rest of the job."""
+        started = [self.start(item) if asyncio.iscoroutine(item) else item for item in awaitables]
+        return [await item for item in started]
 
 
-async def gathered(awaitables: Iterable[Awaitable[Value]]) -> list[Value]:
-    return list(await asyncio.gather(*awaitables))
+def drive(
+    pool: Pool, job: Callable[[Dispatcher], Coroutine[Any, Any, Value]], progress: Callable[[], int] = lambda: 0
+) -> Value:
+    """Run `job` to its end. The first failure cancels everything else, and is raised alone.
 
-
-def drive(pool: Pool, listener: Listener, job: Callable[[Dispatcher], Coroutine[Any, Any, Value]]) -> Value:
-    """Run `job` to its end. The first failure cancels everything else, and is raised alone."""
-
-    async def supervised() -> Value:
+    If activations are lost, `job` is called again, and is to go on from what is stored. That is given up once it has
+    happened a few times with no `progress` in between.
+    """
+    setbacks: list[int] = []
+    while True:
         try:
-            async with asyncio.TaskGroup() as group:
-                return await job(Dispatcher(pool, group, listener))
-        except ExceptionGroup as failures:
-            first = failures.exceptions[0]
-            raise first from first.__cause__
+            return pool.wait(supervised(pool, job))
+        except DataLost as error:
+            setbacks.append(progress())
+            if setbacks.count(setbacks[-1]) > _RESTARTS:
+                raise
+            pool.listener(Notice(f"{error} Going back to what is stored."))
+            pool.forget()
 
-    # A loop of our own in another thread, because the caller's thread may be running one, as a notebook does.
-    loop = asyncio.new_event_loop()
-    main = loop.create_task(supervised())
+
+async def supervised(pool: Pool, job: Callable[[Dispatcher], Coroutine[Any, Any, Value]]) -> Value:
     try:
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                return thread.submit(loop.run_until_complete, main).result()
-            finally:
-                loop.call_soon_threadsafe(main.cancel)
-    finally:
-        if not loop.is_running():
-            loop.close()
+        async with asyncio.TaskGroup() as group:
+            return await job(Dispatcher(pool, group))
+    except ExceptionGroup as failures:
+        first = first_failure(failures)
+        raise first from first.__cause__

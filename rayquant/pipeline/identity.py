@@ -1,7 +1,5 @@
 """Which job a folder belongs to. Only that job may write there, or resume from it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatch
 from typing import Any, Self
 
@@ -9,6 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from rayquant.errors import RayquantError
 from rayquant.formats.tensor_files import read_json
+from rayquant.pipeline import lease
+from rayquant.settings import ResultSettings
 from rayquant.storage import PARTIAL_SUFFIX, Folder
 
 JOB_FILE = "rayquant.json"
@@ -31,7 +31,7 @@ class Identity(BaseModel):
         if folder.is_file():
             raise RayquantError(f"{folder} is a file, not a folder.")
         if not folder.has(JOB_FILE):
-            if others := [name for name in folder.names() if not fnmatch(name, f"{JOB_FILE}.*{PARTIAL_SUFFIX}")]:
+            if others := [name for name in folder.names() if not _is_ours(folder, name)]:
                 raise RayquantError(f"{folder} holds other files, such as {others[0]}; give a new or empty folder.")
             return None
         content = read_json(folder, JOB_FILE)
@@ -52,24 +52,31 @@ class Identity(BaseModel):
                 f"{folder} belongs to another job: {', and '.join(changes)}; undo that or give a new folder."
             )
 
-    @contextmanager
-    def holding(self, folder: Folder) -> Iterator[None]:
-        with folder.locked():
-            self.check_may_use(folder)
-            if not folder.has(JOB_FILE):
-                folder.write(JOB_FILE, self.model_dump_json(indent=2).encode())
-            yield
+    def claim(self, folder: Folder) -> None:
+        self.check_may_use(folder)
+        if not folder.has(JOB_FILE):
+            folder.write(JOB_FILE, self.model_dump_json(indent=2).encode())
 
     def _changes_since(self, stored: Self) -> list[str]:
+        # A setting that is newer than the stored job had its default there.
+        settings = ResultSettings().model_dump(mode="json") | stored.settings
         changes = [
             f"{name} was {_shown(before)} and is now {_shown(self.settings.get(name))}"
-            for name, before in stored.settings.items()
+            for name, before in settings.items()
             if self.settings.get(name) != before
         ]
         if files := sorted({name for name, _ in self.source.items() ^ stored.source.items()}):
             changes.append(f"the source {'config' if files == ['config.json'] else 'weights'} changed ({files[-1]})")
         data = [f"the {use} data changed" for use, digest in self.data.items() if stored.data.get(use) != digest]
         return changes or data[:1]
+
+
+def _is_ours(folder: Folder, name: str) -> bool:
+    """What a job leaves that is killed before it has claimed the folder, or the work directory inside it."""
+    if name.startswith(lease.PREFIX) or fnmatch(name, f"{JOB_FILE}.*{PARTIAL_SUFFIX}"):
+        return True
+    inside = [] if (folder / name).is_file() else (folder / name).names()
+    return bool(inside) and all(other.startswith(lease.PREFIX) for other in inside)
 
 
 def _shown(value: Any) -> str:

@@ -1,24 +1,27 @@
-"""One run of `quantize`: plan, commit the layers that are missing, and assemble the output."""
+"""One run of `quantize`: plan, commit the layers that are missing, and assemble the output behind them."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from rayquant.actors import storage_tasks
 from rayquant.actors.messages import Assignment, StoredModel
 from rayquant.actors.pool import Pool
+from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
-from rayquant.events import Listener, Notice, Report, Stage, Started, Summary
+from rayquant.events import Event, Listener, Notice, Report, Stage, Started, Summary
 from rayquant.formats.tensor_files import read_model_headers
-from rayquant.pipeline import assembly, planning
+from rayquant.methods.registry import METHODS
+from rayquant.pipeline.assembly import Assembler, write_config
 from rayquant.pipeline.dispatch import Dispatcher, drive
-from rayquant.pipeline.job_data import JobData
-from rayquant.pipeline.layer_loop import LayerLoop, stop_if_blown_up
-from rayquant.pipeline.model_facts import ModelFacts
+from rayquant.pipeline.forecast import shortfalls
+from rayquant.pipeline.layer_loop import LayerLoop, convert, stop_if_blown_up
+from rayquant.pipeline.lease import Lease
+from rayquant.pipeline.planning import Planner
+from rayquant.pipeline.progress import PROGRESS_FILE, Progress
 from rayquant.pipeline.report import read_report, report_of, write_report
 from rayquant.pipeline.request import Request
-from rayquant.pipeline.sizing import plan_execution
 from rayquant.pipeline.work_directory import Commit
-from rayquant.plan import Plan
 
 
 class Job:
@@ -27,48 +30,85 @@ class Job:
     def __init__(self, request: Request, listener: Listener, started: float) -> None:
         self.settings, self.source, self.out, self.work = request.settings, request.source, request.out, request.work
         self.listener, self.started = listener, started
-        self.data = JobData.read(self.settings, self.source)
-        self.identity = request.identity.model_copy(update={"data": self.data.digests})
+        self.planner = Planner(self.settings, self.source)
+        self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
         for folder in (self.out, self.work.folder):
             self.identity.check_may_use(folder)
-        self.facts = ModelFacts.of(self.source)
-        self.recipe = planning.make_recipe(self.settings, self.facts, sum(self.data.lengths))
-        self.layers = len(self.facts.layers)
-        if (stop := self.settings.stop_after_layer) is not None and stop >= self.layers:
-            raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {self.layers - 1}.")
+        self.layers, self._out_lease = len(self.planner.facts.layers), Lease(self.out)
+        self._extras: list[Commit] = []
 
     def run(self, pool: Pool) -> Summary:
         plan = self._plan(pool)
-        with self.identity.holding(self.out), self.identity.holding(self.work.folder):
-            commits, stop = self._recover(plan), self.settings.stop_after_layer
-            if stop is not None and stop >= len(commits):
-                commits = self._commit_layers(pool, plan, commits, stop + 1)
-                return self._summary(report_of(commits), len(commits), finished=False)
-            commits = self._commit_layers(pool, plan, commits, self.layers)
-            self._assemble(plan, commits)
-            return self.conclude()
+        with self._holding_folders(), self._reporting(pool) as progress:
+            source = StoredModel(self.source.folder, self.source.entries, self.source.quantization, plan.names)
+            name = self.source.name_with(self.work.folder)
+            pool.assign(
+                Assignment(plan, self.source.config, source, None, self.work.folder, self.work.lease.name, name)
+            )
+            commits = self._recover(pool, plan)
+            if (end := self._early_end(len(commits))) is not None:
+                self._commit_layers(pool, plan, commits, end, lambda *_: None)
+                estimate = progress.seconds_for(0, end) if self.settings.pilot else None
+                return self._summary(report_of(commits), end, estimate)
+            self._finish(pool, plan, commits)
+        return self.conclude()
 
     def conclude(self) -> Summary:
         """For a job whose output is whole."""
-        summary = self._summary(read_report(self.out), self.layers, finished=True)
-        self.work.clear()
-        return summary
+        with self._out_lease.held(self.listener):
+            self.out.remove(PROGRESS_FILE)
+            self.work.clear()
+        size = sum(entry.nbytes for entry in read_model_headers(self.out).values())
+        return self._summary(read_report(self.out), self.layers, weight_bytes=size)
 
     def _plan(self, pool: Pool) -> Plan:
-        facts, recipe, data = self.facts, self.recipe, self.data
-        execution = plan_execution(self.settings, pool.hardware(), pool.threads, facts, data.lengths, recipe)
-        data.check_can_sample(self.source, execution)
-        for message in (
-            planning.headline(recipe, execution, data, pool.size),
-            *planning.cautions(recipe, self.source, facts, data),
-        ):
+        cluster = pool.cluster()
+        plan = self.planner.plan(cluster)
+        for shortfall in shortfalls(self.planner, plan, cluster, self.out, self.work.folder):
+            raise RayquantError(shortfall)
+        for message in (self.planner.headline(cluster), *self.planner.cautions()):
             self.listener(Notice(message))
-        config = planning.quantization_config(recipe, self.source, facts)
-        return Plan(recipe, execution, facts.dtype, facts.layers, facts.names, config)
+        return plan
 
-    def _recover(self, plan: Plan) -> list[Commit]:
-        commits, damaged = self.work.recover(self.layers)
-        if damaged:
+    @contextmanager
+    def _holding_folders(self) -> Iterator[None]:
+        with self._out_lease.held(self.listener), self.work.lease.held(self.listener):
+            if self.out.has("config.json"):
+                raise RayquantError(f"Another rayquant job has just finished {self.out}.")
+            for folder in (self.out, self.work.folder):
+                self.identity.claim(folder)
+            yield
+
+    @contextmanager
+    def _reporting(self, pool: Pool) -> Iterator[Progress]:
+        is_pipelined = METHODS[self.settings.method].is_pipelined
+        progress = Progress(self.out, self.settings.method, self.planner.layer_weights(), is_pipelined)
+
+        def listener(event: Event) -> None:
+            progress(event)
+            self.listener(event)
+
+        pool.listener, failure = listener, None
+        try:
+            yield progress
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            with suppress(OSError, RayquantError):  # the failure may well be the storage's own
+                self._out_lease.confirm()
+                progress.stop(failure)
+
+    def _recover(self, pool: Pool, plan: Plan) -> list[Commit]:
+        """The layers up to the first that is not soundly committed. Everything later followed from that one."""
+        commits = self.work.commits()
+
+        async def verify(tasks: Dispatcher) -> list[bool]:
+            checks = (tasks.run(Stage("verifying"), storage_tasks.verify, one.parts, role="storage") for one in commits)
+            return [result.receipt for result in await tasks.gathered(checks)]
+
+        del commits[[*drive(pool, verify), False].index(False) :]
+        if self.work.drop_layers(len(commits), self.layers):
             self.listener(Notice(f"The saved layer {len(commits)} is damaged, so work restarts there."))
         for commit in commits:
             stop_if_blown_up(commit, self.settings)
@@ -82,37 +122,60 @@ class Job:
         self.work.store_plan(plan)
         return commits
 
-    def _commit_layers(self, pool: Pool, plan: Plan, commits: list[Commit], end: int) -> list[Commit]:
-        async def commit(tasks: Dispatcher) -> list[Commit]:
-            rows = await self.data.complete(tasks, self.work, self.settings.seed)
-            self.listener(Started(self.layers, len(commits)))
-            return await LayerLoop(tasks, plan, self.work, self.settings, commits, end).run(rows)
+    def _early_end(self, committed: int) -> int | None:
+        stop, pilot = self.settings.stop_after_layer, self.settings.pilot
+        ends = [stop + 1] if stop is not None and stop >= committed else []
+        return min([*ends, committed + pilot] if pilot and committed + pilot < self.layers else ends, default=None)
 
-        if len(commits) == end:
-            return commits
-        source = StoredModel(self.source.folder, self.source.entries, None, plan.names)
-        ours = replace(source, quantization=plan.quantization_config)
-        pool.assign(Assignment(plan, self.source.config, source, ours, self.work.folder))
-        return drive(pool, self.listener, commit)
+    def _commit_layers(
+        self,
+        pool: Pool,
+        plan: Plan,
+        commits: list[Commit],
+        end: int,
+        on_commit: Callable[[int | None, Commit], None],
+        with_extras: bool = False,
+    ) -> None:
+        conversions = self.planner.layout.conversions
+        loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit)
 
-    def _assemble(self, plan: Plan, commits: Sequence[Commit]) -> None:
-        self.listener(Stage("assembling"))
-        entries = assembly.output_entries(self.recipe, self.source, self.facts, self.work.folder, commits)
-        assembly.write_weights(self.out, entries, self.source, self.settings.shard_size * 10**6)
-        assembly.copy_side_files(self.out, self.source)
-        write_report(self.out, report_of(commits))
-        assembly.write_config(self.out, self.source, plan.quantization_config)
+        async def convert_extras(tasks: Dispatcher) -> None:
+            self._extras.append(await convert(tasks, None, conversions.get(None, ())))
+            on_commit(None, self._extras[0])
 
-    def _summary(self, report: Report, committed: int, finished: bool) -> Summary:
+        async def commit(tasks: Dispatcher) -> None:
+            if with_extras and not self._extras:
+                tasks.start(convert_extras(tasks))
+            if len(commits) < end:
+                rows = await self.planner.data.complete(tasks, self.work, self.settings.seed)
+                tasks.listener(Started(self.layers, len(commits)))
+                await loop.run(tasks, rows)
+
+        drive(pool, commit, lambda: len(commits))
+
+    def _finish(self, pool: Pool, plan: Plan, commits: list[Commit]) -> None:
+        layout, shard_bytes = self.planner.layout, self.settings.shard_size * 10**6
+        with Assembler(layout, self.source, self.work.folder, self.out, shard_bytes) as assembler:
+            for layer, commit in enumerate(commits):
+                assembler.add(layer, commit)
+            self._commit_layers(pool, plan, commits, self.layers, assembler.add, with_extras=True)
+            self.listener(Stage("assembling"))
+            assembler.finish()
+        write_report(self.out, report_of(commits, self._extras))
+        self._out_lease.confirm()
+        write_config(self.out, self.source, plan.quantization_config)
+
+    def _summary(self, report: Report, committed: int, estimate: float | None = None, weight_bytes: int = 0) -> Summary:
         return Summary(
-            out=self.out.path,
-            finished=finished,
+            out=str(self.out),
+            finished=bool(weight_bytes),
             layers=self.layers,
             committed_layers=committed,
-            rows=len(self.data.lengths),
-            tokens=sum(self.data.lengths),
+            rows=len(self.planner.data.lengths),
+            tokens=sum(self.planner.data.lengths),
             report=report,
-            check_origin=self.data.check_origin,
-            weight_bytes=sum(entry.nbytes for entry in read_model_headers(self.out).values()) if finished else 0,
+            check_origin=self.planner.data.check_origin,
+            weight_bytes=weight_bytes,
             seconds=time.monotonic() - self.started,
+            estimated_seconds=estimate,
         )

@@ -3,95 +3,125 @@
 import time
 from asyncio import Task
 from collections import deque
-from collections.abc import Awaitable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from rayquant.actors.messages import Weights
+from rayquant.actors import storage_tasks
+from rayquant.actors.messages import DamagedSave, Solved, Weights
+from rayquant.blueprint import Plan
 from rayquant.calibration.rows import Rows
 from rayquant.errors import RayquantError
-from rayquant.events import LayerDone
+from rayquant.events import LayerDone, Notice, Stage
 from rayquant.methods.registry import METHODS
 from rayquant.pipeline.comparison import compare_layer, compare_logits
-from rayquant.pipeline.dispatch import Dispatcher
-from rayquant.pipeline.layer_steps import LayerSteps
+from rayquant.pipeline.dispatch import Dispatcher, supervised
+from rayquant.pipeline.layer_steps import LayerSteps, stamped
+from rayquant.pipeline.layout import Conversion
 from rayquant.pipeline.sizing import cut_lanes, cut_shards
 from rayquant.pipeline.streams import Streams
 from rayquant.pipeline.work_directory import Commit, Save, WorkDirectory, save_folder
-from rayquant.plan import Plan
 from rayquant.settings import Settings
 
 
+@dataclass
 class LayerLoop:
-    """Commits the layers up to `end`, after the `commits` of an earlier run."""
+    """Commits the layers up to `end`. `commits` grows as it does, so that `run` can be called again after a setback."""
 
-    def __init__(
-        self,
-        tasks: Dispatcher,
-        plan: Plan,
-        work: WorkDirectory,
-        settings: Settings,
-        commits: Sequence[Commit],
-        end: int,
-    ) -> None:
-        self.tasks, self.plan, self.work, self.settings, self.end = tasks, plan, work, settings, end
-        self.method, self.commits = METHODS[settings.method], list(commits)
-        self._checks, self._last_save = Streams([], []), time.monotonic()
+    plan: Plan
+    conversions: Mapping[int | None, Sequence[Conversion]]
+    work: WorkDirectory
+    settings: Settings
+    commits: list[Commit]
+    end: int
+    on_commit: Callable[[int, Commit], None]
 
-    async def run(self, rows: Rows) -> list[Commit]:
-        streams = await self._catch_up(rows)
+    async def run(self, tasks: Dispatcher, rows: Rows) -> None:
+        self._lanes, self._last_save = cut_lanes(self.plan.execution, tasks.pool.count("dense")), time.monotonic()
+        streams = await self._catch_up(tasks, rows)
         under_way: deque[Task[None]] = deque()
         for layer in range(len(self.commits), self.end):
-            solved, streams = await LayerSteps(self.tasks, self.plan, self.method, layer).begin(streams)
+            streams = self._fitted_to_pool(tasks, streams)
+            converted = tasks.start(convert(tasks, layer, self.conversions.get(layer, ())))
+            solved, streams = await LayerSteps(tasks, self.plan, METHODS[self.settings.method], layer).begin(streams)
             previous = under_way[-1] if under_way else None
-            under_way.append(self.tasks.start(self._commit(layer, solved, streams, previous)))
+            under_way.append(tasks.start(self._commit(tasks, layer, converted, solved, streams, previous)))
             # A layer for each actor, and one to spare, bounds the activations and statistics that are held.
-            if len(under_way) > self.tasks.pool.size:
+            while len(under_way) > tasks.pool.count("dense"):
                 await under_way.popleft()
-        await under_way[-1]
-        return self.commits
+        await tasks.gathered(under_way)
 
-    async def _catch_up(self, rows: Rows) -> Streams:
-        """Start from the latest saved activations, and replay the committed layers since."""
-        tasks, execution = self.tasks, self.plan.execution
-        lanes, check_shards = cut_lanes(execution, tasks.pool.size), cut_shards([len(row) for row in rows.checks])
-        check_lanes = [range(len(check_shards))] if check_shards else []
-        if save := self.work.latest_save():
-            streams = Streams.restored(tasks, lanes, save.calibration)
-            self._checks = Streams.restored(tasks, check_lanes, save.checks)
-        else:
-            streams = Streams.embedded(tasks, lanes, execution.shards, rows.calibration).only(self.method.calibrates_on)
-            self._checks = Streams.embedded(tasks, check_lanes, check_shards, rows.checks)
-        for layer in range(save.next_layer if save else 0, len(self.commits)):
+    async def _catch_up(self, tasks: Dispatcher, rows: Rows) -> Streams:
+        """Start from the latest sound activations, and replay the committed layers since."""
+        first, streams, self._checks = await self._restore(tasks, rows)
+        for layer in range(first, len(self.commits)):
             streams = streams.advanced(tasks, layer, self.commits[layer].parts)
-            await self._checked(layer, self.commits[layer])
+            await self._checked(tasks, layer, self.commits[layer])
             await streams.pairs()
         return streams
 
+    async def _restore(self, tasks: Dispatcher, rows: Rows) -> tuple[int, Streams, Streams]:
+        check_shards = cut_shards([len(row) for row in rows.checks])
+        check_lanes = [range(len(check_shards))] if check_shards else []
+
+        async def restored(own: Dispatcher, save: Save) -> tuple[int, Streams, Streams]:
+            checks = Streams.restored(own, check_lanes, save.checks)
+            return save.next_layer, Streams.restored(own, self._lanes, save.calibration), checks
+
+        while save := self.work.latest_save():
+            try:
+                return await supervised(tasks.pool, lambda own: restored(own, save))
+            except DamagedSave:
+                tasks.listener(Notice(f"The activations saved before layer {save.next_layer} are damaged."))
+                self.work.drop_saves(after=save.next_layer - 1)
+        needed, shards = METHODS[self.settings.method].calibrates_on, self.plan.execution.shards
+        streams = Streams.embedded(tasks, self._lanes, shards, rows.calibration, needed)
+        return 0, streams, Streams.embedded(tasks, check_lanes, check_shards, rows.checks)
+
+    def _fitted_to_pool(self, tasks: Dispatcher, streams: Streams) -> Streams:
+        """Actors that have joined get lanes of their own."""
+        old, self._lanes = self._lanes, cut_lanes(self.plan.execution, tasks.pool.count("dense"))
+        return streams if old == self._lanes else streams.regrouped(tasks, old, self._lanes)
+
     async def _commit(
-        self, layer: int, solved: Awaitable[Commit], outputs: Streams, previous: Task[None] | None
+        self,
+        tasks: Dispatcher,
+        layer: int,
+        converted: Awaitable[Commit],
+        solved: Awaitable[Commit],
+        outputs: Streams,
+        previous: Task[None] | None,
     ) -> None:
         if previous:
             await previous
-        commit, is_last = await self._checked(layer, await solved), layer == len(self.plan.layers) - 1
+        commit, is_last = await self._checked(tasks, layer, await solved), layer == len(self.plan.layers) - 1
         if is_last and commit.check:
-            commit = replace(commit, scores=await compare_logits(self.tasks, self._checks))
+            commit = replace(commit, scores=await compare_logits(tasks, self._checks))
+        commit = replace(commit, parts=(*(await converted).parts, *commit.parts))
         self.work.commit(layer, commit)
         self.commits.append(commit)
-        self.tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
+        self.on_commit(layer, commit)
+        tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
         stop_if_blown_up(commit, self.settings)
         if not is_last and (layer + 1 == self.end or time.monotonic() - self._last_save >= self.settings.save_every):
-            folder = save_folder(layer + 1)
-            parts = [
-                await s.saved(self.tasks, f"{folder}/{n}") for n, s in (("rows", outputs), ("checks", self._checks))
-            ]
+            streams = {"rows": outputs, "checks": self._checks}
+            parts = [await s.saved(tasks, f"{save_folder(layer + 1)}/{name}") for name, s in streams.items()]
             self.work.commit_save(Save(layer + 1, *parts))
             self._last_save = time.monotonic()
 
-    async def _checked(self, layer: int, commit: Commit) -> Commit:
+    async def _checked(self, tasks: Dispatcher, layer: int, commit: Commit) -> Commit:
         if not self._checks.ours:
             return commit
-        check, self._checks = compare_layer(self.tasks, self._checks, Weights(layer, commit.parts))
+        check, self._checks = compare_layer(tasks, self._checks, Weights(layer, commit.parts))
         return replace(commit, check=await check)
+
+
+async def convert(tasks: Dispatcher, layer: int | None, conversions: Sequence[Conversion]) -> Commit:
+    """Nothing waits for these but the commit, so they fill time that actors would spend idle."""
+    stage = Stage("converting tensors", layer)
+    results = await tasks.gathered(
+        tasks.run(stage, storage_tasks.convert, layer, keys, spare=True) for keys in conversions
+    )
+    return Commit.of([Solved(result.receipt.part, stamped(result.receipt.records, result)) for result in results])
 
 
 def stop_if_blown_up(commit: Commit, settings: Settings) -> None:

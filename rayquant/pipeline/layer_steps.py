@@ -1,37 +1,43 @@
 """The tasks of one layer, and what each of them waits for."""
 
+import math
 from asyncio import Task
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, training_tasks
-from rayquant.actors.messages import GroupInputs, Lane, Outcome, Solved, Stored, Weights
-from rayquant.events import Stage
+from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, statistics_tasks, training_tasks
+from rayquant.actors.messages import GroupInputs, Lane, Result, Solved, Stored, Weights
+from rayquant.actors.scheduler import Near
+from rayquant.blueprint import Plan
+from rayquant.events import LinearRecord, Stage
 from rayquant.methods.problem import Method
 from rayquant.models.structure import Site
-from rayquant.pipeline.dispatch import Dispatcher, gathered
+from rayquant.pipeline.dispatch import Dispatcher
 from rayquant.pipeline.streams import Streams, payload_lane
 from rayquant.pipeline.work_directory import Commit
-from rayquant.plan import Plan
 
-Sums = Sequence[Stored[Any]]
-"""One payload from each lane."""
 Scales = Mapping[str, Stored[Any]]
+Totals = Mapping[str, Stored[Any]]
+"""A site's tap to its statistics over all lanes."""
 Pairs = Sequence[tuple[Lane, Lane | None]]
-Routed = Outcome[list[int]]
+Routed = Result[list[int]]
 """A lane's tokens for each expert. Its last payloads are the rows of each group."""
+
+# A power of two, so that the sum follows the same tree as within a lane.
+FAN_IN = 4
 
 
 class LayerSteps:
     def __init__(self, tasks: Dispatcher, plan: Plan, method: Method, layer: int) -> None:
-        self.tasks, self.method, self.layer = tasks, method, layer
-        self.structure, self.groups = plan.layers[layer], plan.expert_groups(layer)
-        self.dense_sites = [site for site in self.structure.sites if site.linears]
+        self.tasks, self.plan, self.method, self.layer = tasks, plan, method, layer
+        self.structure, self.groups = plan.layers[layer], plan.solved_groups(layer)
         self.is_last = layer == len(plan.layers) - 1
         self.trains = plan.execution.holds_out
         self.counted = slice(-1 if self.trains else None)
         """The lanes that enter statistics."""
-        self.is_pipelined = method.calibrates_on in ("nothing", "source")
+        self.is_pipelined = method.is_pipelined
+        self.surveyed = [site for site in self.structure.sites if site.fold or (self.is_pipelined and site.linears)]
         # Where layers form a pipeline, each has an actor of its own. Otherwise the actors share the current one.
         self.home: Hashable | None = ("layer", layer) if self.is_pipelined else None
 
@@ -42,88 +48,134 @@ class LayerSteps:
         source = [start(payload_lane(*pair, 0)) for pair in zip(streams.source, surveys, strict=True)]
         if self.is_pipelined:
             return start(self._solve_at_once(surveys)), Streams(source, [])
-        commit = start(self._solve_in_order(await streams.pairs(), await gathered(surveys)))
+        scales = await self._choose_scales(await self._totals(surveys[self.counted]))
+        del surveys  # and with them their Gram matrices
+        commit = start(self._solve_in_order(await streams.pairs(), scales))
         onward = Streams([], [] if self.is_last else streams.ours)
         return commit, Streams(source, onward.advanced(self.tasks, self.layer, (await commit).parts).ours)
 
-    async def _solve_at_once(self, pending: Sequence[Awaitable[Routed]]) -> Commit:
+    async def _solve_at_once(self, surveys: Sequence[Awaitable[Routed]]) -> Commit:
         """Nothing here depends on any rounding, so nothing waits but for the scales."""
-        surveys = await gathered(pending)
-        scales, folds = await self._choose_scales(surveys)
-        dense = [self._solve(site, self._surveyed(surveys, site), scales) for site in self.dense_sites]
-        return Commit.of([*folds, *await gathered([*dense, *self._solve_experts(surveys, scales, [])])])
+        totals = await self._totals(surveys)
+        scales = await self._choose_scales(totals)
+        dense = [self._solve(site, totals.get(site.tap), scales) for site in self.structure.sites if site.linears]
+        experts = self._solve_experts([await lane for lane in surveys], scales, None)
+        return Commit.of(await self.tasks.gathered([*self._fold(scales), *dense, *experts]))
 
-    async def _solve_in_order(self, lanes: Pairs, surveys: Sequence[Routed]) -> Commit:
+    async def _solve_in_order(self, lanes: Pairs, scales: Scales) -> Commit:
         """Each site is observed behind the sites before it, as they are stored. The routed experts come last."""
-        scales, solved = await self._choose_scales(surveys[self.counted])
-        pooled: Sums = []
-        for site in self.structure.sites if self.method.refit else self.dense_sites:
+        solved, pooled = await self.tasks.gathered(self._fold(scales)), None
+        for site in (site for site in self.structure.sites if site.linears or self.method.refit):
             arguments = self._behind(solved), site, scales.get(site.tap)
-            observed = await self._on_lanes(
-                f"observing {site.tap}", dense_tasks.observe, lanes[self.counted], 1, *arguments
+            observed = self._on_lanes(
+                f"observing {site.tap}", statistics_tasks.observe, lanes[self.counted], 1, *arguments
             )
-            sums = [lane.payloads[0] for lane in observed]
-            solved.append(await self._solve(site, sums, scales))
-            pooled = sums if site.feeds_experts else pooled
-        if self.trains and self.dense_sites:
-            solved.append(await self._receipt("training", training_tasks.train_linears, self._behind(solved), lanes))
+            total = await self._added([lane.payloads[0] for lane in await observed])
+            steps = [self._solve(site, total, scales)] if site.linears else []
+            if site.routers and self.method.refit and not site.residual:
+                steps.append(
+                    self._part("refitting routers", dense_tasks.refit_routers, self.layer, site, total, scales)
+                )
+            solved += await self.tasks.gathered(steps)
+            pooled = total if site.feeds_experts and self.method.refit else pooled
+        if self.trains and self.structure.linears:
+            solved.append(await self._part("training", training_tasks.train_linears, self._behind(solved), lanes))
         if self.groups:
-            routed = await self._on_lanes("routing", routing_tasks.route, lanes, len(self.groups), self._behind(solved))
-            solved += await gathered(self._solve_experts(routed, scales, pooled))
+            payloads = len(self.groups) + bool(pooled)
+            routed = await self._on_lanes("routing", routing_tasks.route, lanes, payloads, self._behind(solved))
+            solved += await self.tasks.gathered(self._solve_experts(routed, scales, pooled))
         return Commit.of(solved)
 
     def _behind(self, solved: Sequence[Solved]) -> Weights:
         return Weights(self.layer, Commit.of(solved).parts)
 
     async def _survey(self, pending: Awaitable[Lane]) -> Routed:
-        lane, payloads = await pending, 1 + len(self.structure.sites) + len(self.groups) * self.is_pipelined
-        stage, home = Stage("observing the source", self.layer), self.home or lane.shards
-        return await self.tasks.run(stage, dense_tasks.survey, self.layer, lane, payloads=payloads, home=home)
+        lane, payloads = await pending, 1 + len(self.surveyed) + len(self.groups) * self.is_pipelined
+        task = statistics_tasks.survey, self.layer, self.surveyed, lane
+        return await self._run("observing the source", *task, payloads=payloads, home=self.home or lane.shards)
 
-    def _surveyed(self, surveys: Sequence[Routed], site: Site) -> Sums:
-        return [lane.payloads[1 + self.structure.sites.index(site)] for lane in surveys]
+    async def _totals(self, surveys: Sequence[Awaitable[Routed]]) -> Totals:
+        lanes, sites = [await lane for lane in surveys], self.surveyed if surveys else []
+        sums = (self._added([lane.payloads[place] for lane in lanes]) for place in range(1, 1 + len(sites)))
+        return dict(zip((site.tap for site in sites), await self.tasks.gathered(sums), strict=True))
 
-    async def _choose_scales(self, surveys: Sequence[Routed]) -> tuple[Scales, list[Solved]]:
-        """Each site's scales, and the part with the float tensors that they fold into."""
+    async def _added(self, sums: Sequence[Stored[Any]]) -> Stored[Any]:
+        """Level by level, so that no actor receives more than a few lanes' Gram matrices."""
+        if len(sums) > FAN_IN:
+            runs = (sums[start : start + FAN_IN] for start in range(0, len(sums), FAN_IN))
+            return await self._added(await self.tasks.gathered(map(self._added, runs)))
+        if len(sums) == 1:
+            return sums[0]
+        return (
+            await self._run("adding up", statistics_tasks.add, sums, payloads=1, home=Near(sums[0].actor))
+        ).payloads[0]
 
+    async def _choose_scales(self, totals: Totals) -> Scales:
         async def choose(site: Site) -> tuple[str, Stored[Any]]:
-            stage, arguments = (
-                Stage(f"scaling {site.tap}", self.layer),
-                (self.layer, site, self._surveyed(surveys, site)),
-            )
-            outcome = await self.tasks.run(stage, dense_tasks.choose_scales, *arguments, payloads=1, home=self.home)
-            return site.tap, outcome.payloads[0]
+            task = dense_tasks.choose_scales, self.layer, site, totals[site.tap]
+            return site.tap, (await self._run(f"scaling {site.tap}", *task, payloads=1)).payloads[0]
 
-        if not self.method.channel_scales:
-            return {}, []
-        scales = dict(await gathered(choose(site) for site in self.structure.sites if site.fold))
-        return scales, [await self._receipt("folding scales", dense_tasks.fold_floats, self.layer, scales)]
+        return dict(await self.tasks.gathered(choose(site) for site in self.structure.sites if site.fold))
 
-    async def _solve(self, site: Site, sums: Sums, scales: Scales) -> Solved:
-        return await self._receipt(f"solving {site.tap}", dense_tasks.solve, self.layer, site, sums, scales)
+    def _fold(self, scales: Scales) -> list[Awaitable[Solved]]:
+        return [self._part("folding scales", dense_tasks.fold_floats, self.layer, scales)] if scales else []
 
-    def _solve_experts(self, lanes: Sequence[Routed], scales: Scales, pooled: Sums) -> list[Awaitable[Solved]]:
+    async def _solve(self, site: Site, total: Stored[Any] | None, scales: Scales) -> Solved:
+        stage = f"solving {site.tap}"
+        tiles = await self.tasks.gathered(
+            self._run(stage, dense_tasks.solve_tile, self.layer, site, tile, total, scales, payloads=1)
+            for tile in self.plan.tiles(self.layer, site)
+        )
+        pieces, home = [tile.payloads[0] for tile in tiles], Near(tiles[-1].actor)
+        joined = await self._run(stage, dense_tasks.join_tiles, self.layer, site, pieces, home=home)
+        return Solved(joined.receipt.part, _merged([one for tile in tiles for one in stamped(tile.receipt, tile)]))
+
+    def _solve_experts(
+        self, lanes: Sequence[Routed], scales: Scales, pooled: Stored[Any] | None
+    ) -> list[Awaitable[Solved]]:
         def solve(place: int, ids: range) -> Awaitable[Solved]:
             rows = [lane.payloads[place - len(self.groups)] for lane in lanes]
+            unrouted = [lane.payloads[0] for lane in lanes[self.counted] if pooled]
             tokens = [sum(lane.receipt[expert] for lane in lanes[self.counted]) for expert in ids]
-            shared = scales.get(self.structure.expert_site.tap)
-            inputs = GroupInputs(ids, tokens, rows[self.counted], rows[-1] if self.trains else None, shared, pooled)
-            stage = f"solving experts {ids[0]}-{ids[-1]}"
-            return self._receipt(stage, expert_tasks.solve_group, self.layer, inputs, weight=sum(tokens))
+            shared, held_out = scales.get(self.structure.expert_site.tap), rows[-1] if self.trains else None
+            inputs = GroupInputs(ids, tokens, rows[self.counted], unrouted, held_out, shared, pooled)
+            how = {"role": "experts", "home": None, "weight": sum(tokens), "reads": (self.layer, ids)}
+            return self._part(
+                f"solving experts {ids[0]}-{ids[-1]}", expert_tasks.solve_group, self.layer, inputs, **how
+            )
 
         return [solve(place, ids) for place, ids in enumerate(self.groups)]
 
-    async def _receipt(self, stage: str, task: Any, *arguments: Any, weight: int = 0) -> Solved:
-        outcome: Outcome[Solved] = await self.tasks.run(
-            Stage(stage, self.layer), task, *arguments, home=self.home, weight=weight
-        )
-        return outcome.receipt
+    async def _run(self, stage: str, task: Any, *arguments: Any, **how: Any) -> Result[Any]:
+        return await self.tasks.run(Stage(stage, self.layer), task, *arguments, **{"home": self.home} | how)
 
-    async def _on_lanes(
-        self, stage: str, task: Any, lanes: Pairs, payloads: int, *arguments: Any
-    ) -> list[Outcome[Any]]:
-        where = Stage(stage, self.layer)
-        return await gathered(
-            self.tasks.run(where, task, *arguments, lane, source, payloads=payloads, home=lane.shards)
+    async def _part(self, stage: str, task: Any, *arguments: Any, **how: Any) -> Solved:
+        result = await self._run(stage, task, *arguments, **how)
+        return Solved(result.receipt.part, stamped(result.receipt.records, result))
+
+    async def _on_lanes(self, stage: str, task: Any, lanes: Pairs, payloads: int, *arguments: Any) -> list[Result[Any]]:
+        return await self.tasks.gathered(
+            self._run(stage, task, *arguments, lane, source, payloads=payloads, home=lane.shards)
             for lane, source in lanes
         )
+
+
+def stamped(records: Sequence[LinearRecord], result: Result[Any]) -> tuple[LinearRecord, ...]:
+    """With equal shares of their task's time."""
+    seconds, peak = result.usage.seconds / max(1, len(records)), result.usage.peak_memory_bytes
+    return tuple(replace(record, seconds=seconds, peak_memory_bytes=peak, actor=result.actor) for record in records)
+
+
+def _merged(records: Sequence[LinearRecord]) -> tuple[LinearRecord, ...]:
+    """One for each linear, from those of its tiles."""
+    by_module: dict[str, list[LinearRecord]] = {}
+    for record in records:
+        by_module.setdefault(record.module, []).append(record)
+    return tuple(
+        replace(
+            tiles[0],
+            error=math.hypot(*(tile.error for tile in tiles)) / math.sqrt(len(tiles)),
+            seconds=sum(tile.seconds for tile in tiles),
+        )
+        for tiles in by_module.values()
+    )

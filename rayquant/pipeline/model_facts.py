@@ -1,14 +1,17 @@
 """What the config and the headers say about a model."""
 
+import math
+import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
 from rayquant.calibration.rows import Vocabulary
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
+from rayquant.formats.encodings import check_readable
 from rayquant.formats.tensor_files import DTYPES
 from rayquant.models.config import context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
@@ -18,6 +21,31 @@ from rayquant.models.structure import LayerStructure, ModelNames
 from rayquant.pipeline.source import Source
 
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+# Under tensor parallelism these are cut along their columns, and other linears along their rows or not at all.
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "w2", "wo_b", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out"}
+_NUMBERED_LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A linear that can be quantized."""
+
+    rows: int
+    columns: int
+    layer: int | None
+    """None in a layer that the model does not run, such as one for multi-token prediction."""
+    name: str
+    """In its layer. All routed experts go by their module's."""
+    experts: str = ""
+    """For a routed expert, the name on disk of all those of its layer."""
+    splits_columns: bool = False
+
+    def columns_on_rank(self, ranks: int) -> int:
+        if not self.splits_columns:
+            return self.columns
+        if self.columns % ranks:
+            raise RayquantError(f"The {self.columns} columns of {self.name} cannot be split over {ranks} ranks.")
+        return self.columns // ranks
 
 
 @dataclass(frozen=True)
@@ -26,49 +54,108 @@ class ModelFacts:
     layers: tuple[LayerStructure, ...]
     names: ModelNames
     namer: Namer
+    checkpoint: Checkpoint
 
     @classmethod
     def of(cls, source: Source) -> "ModelFacts":
-        if source.quantization:
-            method = source.quantization.get("quant_method")
-            raise RayquantError(f"{source.folder} is already quantized ({method}); give its float checkpoint.")
-        config = load_config(source.folder, source.config)
+        config, checkpoint = load_config(source.folder, source.config), checkpoint_of(source)
         dtype = _dtype(source, str(config.dtype).removeprefix("torch."))
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
-        return cls(dtype, tuple(layers), namer.match(Checkpoint(source.entries), layers), namer)
+        return cls(dtype, tuple(layers), namer.match(checkpoint, layers), namer, checkpoint)
 
-    def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """Rows and columns of every linear to quantize, by its name in the output."""
-        shapes: dict[str, tuple[int, int]] = {}
-        for layer, names in zip(self.layers, self.names.layers, strict=True):
-            shapes |= {names.module(linear): (linear.rows, linear.columns) for linear in layer.linears}
-            if layer.experts and names.experts:
-                for expert in range(layer.experts.count):
-                    modules = (names.experts.module(expert, projection) for projection in names.experts.projections)
-                    shapes |= dict(zip(modules, projection_shapes(layer.experts), strict=True))
-        return shapes
+    def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
+        """By their names in the output."""
+        found: dict[str, Candidate] = {}
 
-    def replaced_keys(self) -> set[str]:
-        """The source's tensors that quantized linears take the place of."""
-        stacks = {key for names in self.names.layers if names.experts for key in names.experts.stacks.values()}
-        return stacks | {f"{module}.weight" for module in self.linear_shapes()}
+        def add(module: str, shape: tuple[int, ...], layer: int | None, name: str, experts: str = "") -> None:
+            found[module] = Candidate(
+                shape[0], shape[1], layer, name, experts, module.rpartition(".")[2] in _ROW_PARALLEL
+            )
+
+        for index, (layer, names) in enumerate(zip(self.layers, self.names.layers, strict=True)):
+            for linear in layer.linears:
+                add(names.module(linear), (linear.rows, linear.columns), index, linear.name)
+            if layer.experts and (experts := names.experts):
+                for projection, shape in zip(experts.projections, projection_shapes(layer.experts), strict=True):
+                    for expert in range(layer.experts.count):
+                        add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
+        # In an extra layer, the linears that are named as those of a real one.
+        kinds = {_within_layer(module) for module in found} if extra_layers else set()
+        for module in self.extra_layers if extra_layers else ():
+            weight = self.checkpoint.weights.get(f"{module}.weight")
+            if weight and len(weight.shape) == 2 and _within_layer(module) in kinds:
+                routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
+                add(module, weight.shape, None, module, routed[1] if routed else "")
+        return found
+
+    @cached_property
+    def weights(self) -> int:
+        """How many the checkpoint has in all."""
+        return sum(math.prod(weight.shape) for weight in self.checkpoint.weights.values())
+
+    def layer_of(self, module: str) -> int | None:
+        """The decoder layer that a module on disk belongs to."""
+        match = _NUMBERED_LAYER.match(f"{module}._")
+        return self._layer_roots.get(match[1]) if match else None
+
+    def spellings(self, module: str) -> list[str]:
+        """Its name on disk, and in transformers' memory if that differs."""
+        name, as_is = self.namer.name_of(f"{module}.weight")
+        return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
+
+    @cached_property
+    def extra_layers(self) -> dict[str, str]:
+        """The modules outside the decoder layers that transformers ignores, each with the root of its tree."""
+        found = {}
+        for key, weight in self.checkpoint.weights.items():
+            module, numbered = module_of(key), _NUMBERED_LAYER.match(key)
+            tree = re.match(r"(.+\.)?mtp(?=\.)", key)
+            root = numbered[1] if numbered else tree[0] if tree else None
+            if root and len(weight.shape) > 1 and self.layer_of(module) is None and root not in self._known_roots:
+                found[module] = root
+        return found
+
+    @cached_property
+    def _known_roots(self) -> set[str]:
+        """Numbered blocks that hold a tensor of the model, such as a vision tower's."""
+        first = {match[1]: key for key in self.checkpoint.weights if (match := _NUMBERED_LAYER.match(key))}
+        return {root for root, key in first.items() if self.namer.name_of(key)[0] in self.namer.tensors}
+
+    @cached_property
+    def _layer_roots(self) -> dict[str, int]:
+        keys = ((key, index) for index, names in enumerate(self.names.layers) for key in names.keys.values())
+        return {match[1]: index for key, index in keys if (match := _NUMBERED_LAYER.match(key))}
+
+
+def module_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def checkpoint_of(source: Source) -> Checkpoint:
+    try:
+        if source.quantization:
+            check_readable(source.quantization)
+        return Checkpoint.of(source.entries, source.quantization)
+    except RayquantError as error:
+        raise RayquantError(f"{source.folder} cannot be read: {error}") from None
 
 
 def vocabulary_of(source: Source) -> Vocabulary:
     """The tokenizer is loaded only if there is text to encode."""
     config, tokenizer = load_config(source.folder, source.config), cache(partial(load_tokenizer, source.folder))
+    return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
 
-    def encode(text: str, special_tokens: bool) -> list[int]:
-        ids: list[int] = tokenizer()(text, add_special_tokens=special_tokens, verbose=False).input_ids
-        return ids
 
-    return Vocabulary(vocabulary_size(config), context_length(config), encode)
+def _within_layer(module: str) -> str:
+    match = _NUMBERED_LAYER.match(module)
+    return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 
 
 def _dtype(source: Source, declared: str) -> str:
     """As a stock loader decides it: the config's, or else the weights' own."""
-    stored = Counter(DTYPES[entry.dtype][0] for entry in source.entries.values() if len(entry.shape) > 1)
+    weights = (entry for key, entry in source.entries.items() if len(entry.shape) > 1 and "scale" not in key)
+    stored = Counter(DTYPES[entry.dtype][0] for entry in weights)
     for dtype in (declared, *(name for name, _ in stored.most_common())):
         if dtype in _FLOAT_DTYPES:
             return dtype

@@ -1,95 +1,99 @@
-"""From settings and a model's facts to a plan. Whatever can be refused is refused here."""
+"""From settings and a source to a plan. Whatever can be refused is refused here, and nothing is written."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
+from rayquant.blueprint import Cluster, Plan, Recipe
 from rayquant.errors import RayquantError
-from rayquant.formats.registry import FORMATS
-from rayquant.kernels.scheme import Scheme
+from rayquant.formats import engines
+from rayquant.models.config import attention_heads
 from rayquant.pipeline.job_data import JobData
+from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.model_facts import ModelFacts
+from rayquant.pipeline.scope import Scope
+from rayquant.pipeline.sizing import compute_dtype, memory_budget, plan_execution
 from rayquant.pipeline.source import Source
-from rayquant.plan import Execution, Recipe
-from rayquant.settings import GROUP_SIZES, Settings
-
-_DEFAULT_GROUP_SIZES = (128, 64, 32)
+from rayquant.settings import Settings
 
 
-def make_recipe(settings: Settings, facts: ModelFacts, tokens: int) -> Recipe:
-    shapes, layout = facts.linear_shapes(), FORMATS[settings.format]
-    for module, (rows, columns) in shapes.items():
-        if obstacle := layout.obstacle(settings.bits, rows, columns):
-            raise RayquantError(f"The {settings.format} format cannot hold {module}: {obstacle}.")
-    group_size = _group_size(settings.group_size, shapes)
-    least = settings.min_expert_tokens
-    return Recipe(
-        method=settings.method,
-        format=settings.format,
-        scheme=Scheme(settings.bits, group_size, not settings.asymmetric, layout.scale_dtype(facts.dtype)),
-        damping=settings.damping,
-        min_expert_tokens=max(1, math.ceil(least * tokens if least < 1 else least)),
-        max_expert_tokens=settings.max_expert_tokens,
-        rounding=settings.rounding,
-        seed=settings.seed,
-    )
+class Planner:
+    def __init__(self, settings: Settings, source: Source) -> None:
+        self.settings, self.source = settings, source
+        self.facts = ModelFacts.of(source)
+        self.scope = Scope(settings, self.facts)
+        self.layout = Layout(self.scope)
+        self.quantization_config = self.layout.quantization_config
+        self.data = JobData.read(settings, source, self.facts)
+        self.heads = attention_heads(self.facts.namer.skeleton.model.config)
+        if (self.heads or 0) % settings.tensor_parallel:
+            raise RayquantError(
+                f"The model's {self.heads} heads cannot be split over {settings.tensor_parallel} ranks."
+            )
+        if (stop := settings.stop_after_layer) is not None and stop >= (layers := len(self.facts.layers)):
+            raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {layers - 1}.")
 
+    def plan(self, cluster: Cluster) -> Plan:
+        settings, facts, hardware = self.settings, self.facts, cluster.hardware
+        room = memory_budget(settings, hardware)
+        self.data = self.data.fitted(facts.weights * compute_dtype(hardware, facts.dtype).itemsize, room)
+        least = settings.min_expert_tokens
+        recipe = Recipe(
+            method=settings.method,
+            format=settings.format,
+            damping=settings.damping,
+            min_expert_tokens=max(1, math.ceil(least * sum(self.data.lengths) if least < 1 else least)),
+            max_expert_tokens=settings.max_expert_tokens,
+            rounding=settings.rounding,
+            seed=settings.seed,
+            treatments=self.scope.treatments,
+        )
+        execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
+        return Plan(recipe, execution, facts.dtype, self.scope.layers, facts.names, self.quantization_config)
 
-def quantization_config(recipe: Recipe, source: Source, facts: ModelFacts) -> dict | None:
-    return FORMATS[recipe.format].describe(recipe.scheme, _float_modules(source, facts)) if recipe.rounding else None
+    def layer_weights(self) -> list[int]:
+        """How many weights each layer has to quantize."""
+        counts: Counter[int | None] = Counter()
+        for candidate in map(self.scope.candidates.__getitem__, self.scope.quantized):
+            counts[candidate.layer] += candidate.rows * candidate.columns
+        return [counts[layer] for layer in range(len(self.facts.layers))]
 
+    def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
+        """Those that serve the output, or would with this `group_size`."""
+        scope, declared = self.scope, self.layout.declaration
+        units = {module: group_size or treatment.scheme.group_size for module, treatment in scope.quantized.items()}
+        units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
+        split = {(scope.candidates[m].columns, unit) for m, unit in units.items() if scope.candidates[m].splits_columns}
+        return engines.tensor_parallel_sizes(split, self.heads)
 
-def headline(recipe: Recipe, execution: Execution, data: JobData, workers: int) -> str:
-    scheme = recipe.scheme
-    kind = "self-sampled rows" if data.is_sampled else "rows"
-    rows = f" on {len(data.lengths):,} {kind} ({sum(data.lengths):,} tokens)" if data.lengths else ""
-    return (
-        f"{recipe.method}{rows}: {scheme.bits} bits, group size {scheme.group_size}, "
-        f"{'symmetric' if scheme.symmetric else 'asymmetric'}, {recipe.format} format; "
-        f"{workers} x {execution.hardware.processor}."
-    )
+    def headline(self, cluster: Cluster) -> str:
+        data, schemes = self.data, self.layout.declaration.schemes
+        sampled = f", {data.sampled_tokens:,} of them self-sampled" if data.sampled_tokens else ""
+        rows = f" on {len(data.lengths):,} rows ({sum(data.lengths):,} tokens{sampled})" if data.lengths else ""
+        return (
+            f"{self.settings.method}{rows}: {'; '.join(map(str, schemes))}, {self.settings.format} format; "
+            f"{cluster.workers} x {cluster.hardware.processor}."
+        )
 
-
-def cautions(recipe: Recipe, source: Source, facts: ModelFacts, data: JobData) -> Iterator[str]:
-    """What the user would otherwise find out only after the job."""
-    if not data.check_origin:
-        yield "With no data the result is not checked against the source; pass --eval-text FILE for that."
-    if unread := source.unread_weights():
-        yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
-    if skipped := sorted({name for layer in facts.layers for name in layer.skipped}):
-        yield f"These linears stay float, because their input cannot be observed: {', '.join(skipped)}."
-    scheme, experts = recipe.scheme, next((names.experts for names in facts.names.layers if names.experts), None)
-    if recipe.format == "gptq" and not (scheme.symmetric and scheme.bits in (4, 8)):
-        yield "vLLM and SGLang load the gptq format only with symmetric 4 or 8 bits."
-    if recipe.format == "compressed-tensors" and scheme.bits < 4:
-        yield f"SGLang does not load {scheme.bits}-bit weights."
-    if experts and (recipe.format != "compressed-tensors" or not facts.namer.stock_loader_stacks(experts)):
-        what = "this family's" if recipe.format == "compressed-tensors" else f"{recipe.format}-format"
-        yield f"Do not load the result with transformers, which replaces {what} quantized experts with random ones."
-    elif experts and not scheme.symmetric:
-        yield "transformers does not load asymmetric experts."
-    if experts and recipe.format != "compressed-tensors" and experts.projections[-1] != "down_proj":
-        yield "Do not load it with GPTQModel either, which expects other names for these experts than the engines do."
-
-
-def _group_size(asked: int | None, shapes: Mapping[str, tuple[int, int]]) -> int:
-    common = math.gcd(*(columns for _, columns in shapes.values()))
-    for size in _DEFAULT_GROUP_SIZES if asked is None else [asked]:
-        if size == -1 or common % size == 0:
-            return size
-    misfits = [(module, columns) for module, (_, columns) in shapes.items() if columns % size]
-    fitting: Sequence[int] = [*(size for size in GROUP_SIZES if common % size == 0), -1]
-    raise RayquantError(
-        f"A group size of {size} does not divide the {misfits[0][1]} columns of {misfits[0][0]}"
-        f"{f' and does not fit {len(misfits) - 1} more linears' if misfits[1:] else ''}; "
-        f"the sizes that fit are {', '.join(map(str, fitting))}."
-    )
-
-
-def _float_modules(source: Source, facts: ModelFacts) -> list[str]:
-    """Every module that a loader could take for a linear and that stays float, under its name on disk and in memory."""
-    replaced, skeleton = facts.replaced_keys(), facts.namer.skeleton
-    keys = [key for key, entry in source.entries.items() if len(entry.shape) == 2 and key not in replaced]
-    names = {name for key in keys for name in (key, facts.namer.name_of(key)[0]) if name.endswith(".weight")}
-    embedding = f"{skeleton.embedding_name}.weight"
-    names -= {embedding, facts.names.outer[embedding]}
-    return sorted({skeleton.head_name, *(name.removesuffix(".weight") for name in names)})
+    def cautions(self) -> Iterator[str]:
+        """What the user would otherwise find out only after the job."""
+        yield from self.data.cautions
+        if unread := self.source.unread_weights():
+            yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
+        if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
+            yield f"These linears stay float, because their input cannot be observed: {', '.join(skipped)}."
+        if not self.settings.rounding:
+            return
+        output = self.layout.for_engines
+        for engine, limit in engines.verdicts(output).items():
+            if limit and not (engine == engines.GPTQMODEL and output.is_compressed_tensors):
+                advice = (
+                    f"Do not load the result with {engine}" if limit.silent else f"{engine} will not load the result"
+                )
+                yield f"{advice}: {limit.reason}."
+        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (64, 32) if g < self.scope.scheme.group_size)
+        if better := [
+            f"{g} would allow {ranks[-1]}" for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes
+        ]:
+            served = ", ".join(map(str, sizes))
+            yield f"It serves at tensor-parallel sizes {served}; a group size of {', and '.join(better)}."

@@ -29,22 +29,20 @@ _SCHEMA = pa.schema(
 )
 
 
-def report_of(commits: Sequence[Commit]) -> Report:
-    records = tuple(record for commit in commits for record in commit.records)
+def report_of(commits: Sequence[Commit], extras: Sequence[Commit] = ()) -> Report:
+    records = tuple(record for commit in (*commits, *extras) for record in commit.records)
     return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores)
 
 
 def write_report(out: Folder, report: Report) -> None:
     checks = TypeAdapter(Report).dump_json(replace(report, records=()))
     table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata({_CHECKS: checks}))
-    with out.create(REPORT_FILE) as stream:
-        parquet.write_table(table, stream)
+    out.create(REPORT_FILE, lambda stream: parquet.write_table(table, stream))
 
 
 def read_report(out: Folder) -> Report:
     if not out.has(REPORT_FILE):
         return Report((), (), None)
-    with out.open(REPORT_FILE) as file:
-        table = parquet.ParquetFile(file).read()
+    table = parquet.ParquetFile(pa.BufferReader(out.read(REPORT_FILE))).read()
     checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
     return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))

@@ -2,15 +2,39 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
-from rayquant.calibration.rows import check_file
+from rayquant.actors.startup import is_shared
+from rayquant.calibration.sources import check_sources
 from rayquant.errors import RayquantError
 from rayquant.pipeline.identity import JOB_FILE, Identity
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
-from rayquant.settings import ResultSettings, Settings
+from rayquant.settings import ClusterSettings, ResultSettings, Settings
 from rayquant.storage import Folder
+
+
+def check_data(settings: Settings) -> None:
+    check_sources((*settings.calibration, *settings.eval_text))
+
+
+def folders_for(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings
+) -> tuple[Folder, Folder]:
+    """The output's folder and the work directory, each of which is empty or a job's."""
+    destination = Folder.at(out)
+    work = Folder.at(settings.work_dir) if settings.work_dir else destination / DEFAULT_NAME
+    if destination == Folder.at(model):
+        raise RayquantError(f"{destination} is the source model's folder; give a new one for the output.")
+    if destination.is_within(work):
+        raise RayquantError(f"The work directory {work} is removed at the end, so it cannot hold the output.")
+    for folder in (destination, work):
+        Identity.stored_in(folder)
+    return destination, work
+
+
+def downloads(settings: ClusterSettings) -> bool:
+    """Whether a hub model is fetched to this machine's cache, which other nodes may not see."""
+    return not is_shared(settings) if settings.download is None else settings.download
 
 
 @dataclass(frozen=True)
@@ -23,19 +47,12 @@ class Request:
 
     @classmethod
     def checked(cls, model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings) -> "Request":
-        for path in filter(None, (settings.calibration, settings.eval_text)):
-            check_file(Path(path))
-        destination = Folder.at(out)
-        work = Folder.at(settings.work_dir) if settings.work_dir else destination / DEFAULT_NAME
-        if destination == Folder.at(model):
-            raise RayquantError(f"{destination} is the source model's folder; give a new one for the output.")
-        if destination.is_within(work):
-            raise RayquantError(f"The work directory {work} is removed at the end, so it cannot hold the output.")
-        for folder in (destination, work):
-            Identity.stored_in(folder)
-        source = Source.open(model)
+        check_data(settings)
+        destination, work = folders_for(model, out, settings)
+        source = Source.open(model, download=downloads(settings))
         identity = Identity(
-            settings=settings.model_dump(include=set(ResultSettings.model_fields)), source=source.fingerprints
+            settings=settings.model_dump(mode="json", include=set(ResultSettings.model_fields)),
+            source=source.fingerprints,
         )
         for folder in (destination, work):
             identity.check_may_use(folder)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 
+import torch
+
+from rayquant.blueprint import Execution, Hardware, Recipe, Shard
 from rayquant.errors import RayquantError
 from rayquant.methods.registry import METHODS
 from rayquant.models.structure import Experts, LayerStructure
 from rayquant.pipeline.model_facts import ModelFacts
-from rayquant.plan import Execution, Hardware, Recipe, Shard
 from rayquant.settings import ClusterSettings
 
 _GIB = 1 << 30
@@ -19,6 +21,9 @@ _MOST_EXPERTS_PER_GROUP = {"cpu": 4, "cuda": 32}
 # So that several actors have work even in a small model.
 _LEAST_GROUPS, _WANTED_SHARDS = 4, 128
 _HELD_OUT_SHARE = 16
+_MOST_GROUP_WEIGHTS, _MOST_TILE_WEIGHTS, _TILE_WEIGHT_BYTES = 96 << 20, 32 << 20, 64
+LANE_VALUES = 10
+"""Copies of its hidden state that a token has while its lane waits for the experts."""
 
 
 def plan_execution(
@@ -29,19 +34,16 @@ def plan_execution(
     row_lengths: Sequence[int],
     recipe: Recipe | None = None,
 ) -> Execution:
-    if settings.memory_budget:
-        budget = int(settings.memory_budget * _GIB)
-    else:
-        budget = int(_GPU_BUDGET_SHARE * hardware.memory_bytes) if hardware.memory_bytes else _CPU_BUDGET
-    # 16-bit arithmetic that a processor has to emulate is many times slower than float32.
-    native = hardware.native_bf16 if facts.dtype == "bfloat16" else hardware.device == "cuda"
-    compute_dtype = facts.dtype if native else "float32"
+    budget, dtype = memory_budget(settings, hardware), compute_dtype(hardware, facts.dtype)
     method = METHODS[recipe.method] if recipe else None
     streams = 2 if not method or method.calibrates_on == "both" else 1
-    value_bytes, tokens = streams * (4 if compute_dtype == "float32" else 2), sum(row_lengths)
-    resident_tokens = max(1, budget // 2 // (value_bytes * max(map(_values_per_token, facts.layers))))
+    value_bytes, tokens = streams * dtype.itemsize, sum(row_lengths)
+    resident_tokens = max(1, budget // 3 // (value_bytes * max(map(kept_values, facts.layers))))
+    lane_tokens = max(1, budget // 2 // (dtype.itemsize * LANE_VALUES * max(layer.hidden for layer in facts.layers)))
     batch_tokens = min(_BATCH_TOKENS[hardware.device], resident_tokens)
-    shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS), resident_tokens)
+    # A shard has enough tokens to be worth its Gram matrices.
+    widest = max(site.columns for layer in facts.layers for site in layer.sites)
+    shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS, widest // 2), resident_tokens, lane_tokens)
     held_out = (
         _held_out_rows(row_lengths, shard_tokens) if method and recipe and method.trains and recipe.rounding else 0
     )
@@ -54,13 +56,28 @@ def plan_execution(
         min(
             _MOST_EXPERTS_PER_GROUP[hardware.device],
             math.ceil(layer.experts.count / _LEAST_GROUPS),
+            _MOST_GROUP_WEIGHTS // (3 * layer.experts.hidden * layer.experts.width),
             budget // 2 // _bytes_per_expert(layer.experts, value_bytes * expert_rows),
         )
         for layer in facts.layers
         if layer.experts
     ]
     group_size = max(1, min(group_sizes, default=1))
-    return Execution(hardware, threads, budget, compute_dtype, shards, bool(held_out), group_size, resident_tokens)
+    sizes = group_size, resident_tokens, lane_tokens, min(_MOST_TILE_WEIGHTS, max(1, budget // _TILE_WEIGHT_BYTES))
+    return Execution(hardware, threads, budget, str(dtype).removeprefix("torch."), shards, bool(held_out), *sizes)
+
+
+def memory_budget(settings: ClusterSettings, hardware: Hardware) -> int:
+    if settings.memory_budget:
+        return int(settings.memory_budget * _GIB)
+    return int(_GPU_BUDGET_SHARE * hardware.memory_bytes) if hardware.memory_bytes else _CPU_BUDGET
+
+
+def compute_dtype(hardware: Hardware, model_dtype: str) -> torch.dtype:
+    """16-bit arithmetic that a processor has to emulate is many times slower than float32."""
+    native = hardware.native_bf16 if model_dtype == "bfloat16" else hardware.device == "cuda"
+    dtype: torch.dtype = getattr(torch, model_dtype if native else "float32")
+    return dtype
 
 
 def cut_shards(
@@ -87,7 +104,7 @@ def cut_lanes(execution: Execution, workers: int) -> list[range]:
     """
     count = len(execution.shards) - execution.holds_out
     largest = max((shard.tokens for shard in execution.shards), default=1)
-    sizes = [1 << k for k in range(count.bit_length() + 1) if k == 0 or largest << k <= execution.resident_tokens]
+    sizes = [1 << k for k in range(count.bit_length() + 1) if k == 0 or largest << k <= execution.lane_tokens]
 
     def busiest_actor(size: int) -> int:
         return min(count, size * math.ceil(math.ceil(count / size) / workers))
@@ -106,10 +123,9 @@ def _held_out_rows(row_lengths: Sequence[int], most_tokens: int) -> int:
     return max(1, sum(total <= most_tokens for total in totals))
 
 
-def _values_per_token(layer: LayerStructure) -> int:
-    """Every linear's input and output, and for experts their float32 sum and the rows cut for the groups."""
-    dense = sum(2 * site.columns for site in layer.sites) + sum(linear.rows for linear in layer.linears)
-    return max(1, dense + (10 * layer.experts.hidden if layer.experts else 0))
+def kept_values(layer: LayerStructure) -> int:
+    """What a pass that is kept holds for each token: every site's input, and the outputs of the layer's blocks."""
+    return max(1, sum(site.columns for site in layer.sites) + 4 * layer.hidden)
 
 
 def _bytes_per_expert(experts: Experts, column_bytes: int) -> int:

@@ -35,22 +35,20 @@ class Source:
     """By file name. Nobody hashes 700 GB to resume, so weights are known by revision, or by header, size and time."""
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> "Source":
-        """A folder, or a model on the Hugging Face hub, which is downloaded to its cache."""
+    def open(cls, model: str | os.PathLike[str], download: bool) -> "Source":
+        """A folder, or a model on the Hugging Face hub. Without `download`, that is read in ranges as it is needed."""
         folder, revision = Folder.at(model), None
         if folder.is_file():
             raise RayquantError(f"{model} is a file; give the folder that holds config.json and the weights.")
         if not folder.has(""):
-            folder = _download(str(model))
-            revision = Path(folder.path).name
+            folder, revision = _on_hub(str(folder if folder.service else model), download)
         config, entries = read_json(folder, "config.json"), read_model_headers(folder)
         fingerprints = {"config.json": _digest(json.dumps(config, sort_keys=True).encode())}
         by_file: dict[str, dict[str, Entry]] = {}
         for key, entry in entries.items():
             by_file.setdefault(entry.file, {})[key] = entry
         for name, held in by_file.items():
-            info = folder.info(name)
-            fingerprints[name] = revision or _digest(encode_header(held) + f"{info.size} {info.mtime_ns}".encode())
+            fingerprints[name] = revision or _digest(encode_header(held) + _stamp(folder, name))
         return cls(folder, config, entries, fingerprints)
 
     @property
@@ -58,6 +56,14 @@ class Source:
         nested = self.config.get("text_config") or {}
         found: dict[str, Any] | None = self.config.get("quantization_config") or nested.get("quantization_config")
         return found
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any("tokenizer" in name for name in self.folder.names())
+
+    def name_with(self, *others: object) -> str:
+        """Short, and the same only for the same files."""
+        return _digest(repr((self.folder, self.fingerprints, others)).encode())[:16]
 
     def side_files(self) -> list[str]:
         """Tokenizer, templates, licence and the like. Hidden files, and folders with other weights, are left out."""
@@ -69,16 +75,38 @@ class Source:
         return [name for name in self.folder.names() if name.endswith(".safetensors") and name not in self.fingerprints]
 
 
-def _download(model: str) -> Folder:
+def _on_hub(model: str, download: bool) -> tuple[Folder, str]:
+    """The model's folder and revision. One that is too large for the cache's disk is not downloaded."""
     if not _HUB_ID.fullmatch(model):
         raise RayquantError(f"The model folder {model} does not exist.")
-    import huggingface_hub
+    import huggingface_hub as hub
 
     try:
-        return Folder.at(huggingface_hub.snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS))
+        if not hub.constants.HF_HUB_OFFLINE and not (download and _fits_cache(model)):
+            revision = hub.model_info(model).sha or "main"
+            return Folder.on_hub(hub.constants.ENDPOINT, model, revision), revision
+        folder = Folder.at(hub.snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS))
+        return folder, Path(folder.path).name
     # The hub client raises its own errors, its HTTP library's and the file system's.
     except Exception as error:
         raise RayquantError(f"{model} is not a folder, and the hub did not provide it ({first_line(error)}).") from None
+
+
+def _fits_cache(model: str) -> bool:
+    import huggingface_hub as hub
+
+    if isinstance(config := hub.try_to_load_from_cache(model, "config.json"), str) and any(
+        Path(config).parent.glob("*.safetensors")
+    ):
+        return True
+    files = hub.list_repo_tree(model)
+    size = sum(getattr(file, "size", 0) for file in files if not _matches(file.path, _OTHER_WEIGHTS))
+    return size < (Folder.at(hub.constants.HF_HUB_CACHE).free_bytes() or 0) / 2
+
+
+def _stamp(folder: Folder, name: str) -> bytes:
+    info = folder.info(name)
+    return f"{info.size} {info.mtime_ns}".encode()
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

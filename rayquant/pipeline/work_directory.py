@@ -3,29 +3,32 @@
 plan.json
 samples.json                      calibration rows that the model wrote itself
 layer-0007/manifest.json          the layer is committed once this exists
-layer-0007/<part>-<hash>.safetensors
+layer-0007/<part>-<attempt>.safetensors
 activations-0008/manifest.json    what layer 8 follows on from
+extras/                           converted tensors outside the layers, which each run makes anew
 """
 
 import json
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from rayquant.actors.messages import Solved, layer_folder
+from rayquant.blueprint import Execution, Plan
 from rayquant.events import LayerCheck, LinearRecord, Scores
 from rayquant.formats.tensor_files import Part
 from rayquant.pipeline.identity import JOB_FILE
-from rayquant.plan import Execution, Plan
+from rayquant.pipeline.lease import PREFIX, Lease
 from rayquant.storage import Folder
 
 DEFAULT_NAME = ".rayquant-work"
 _PLAN_FILE, _SAMPLES_FILE, _MANIFEST = "plan.json", "samples.json", "manifest.json"
-_OUR_NAMES = re.compile(r"(layer|activations)-\d+|(plan|samples)\.json|\w+\.json\.\w+\.partial")
+_OUR_NAMES = re.compile(
+    rf"(layer|activations)-\d+|extras|{re.escape(PREFIX)}.*|(plan|samples)\.json|\w+\.json\.\w+\.partial"
+)
 _SAVES_KEPT = 2
 Content = TypeVar("Content")
 
@@ -59,7 +62,7 @@ class _StoredPlan:
 
 class WorkDirectory:
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+        self.folder, self.lease = folder, Lease(folder)
 
     def earlier_execution(self) -> Execution | None:
         plan = self._read(_PLAN_FILE, _StoredPlan)
@@ -70,20 +73,27 @@ class WorkDirectory:
 
     def commit(self, layer: int, commit: Commit) -> None:
         self._write_manifest(layer_folder(layer), TypeAdapter(Commit).dump_json(commit))
+        # Parts of attempts that never reported back.
+        listed = {f"{layer_folder(layer)}/{_MANIFEST}", *(part.file for part in commit.parts)}
+        for name in (self.folder / layer_folder(layer)).names():
+            if (file := f"{layer_folder(layer)}/{name}") not in listed:
+                self.folder.remove(file)
 
-    def recover(self, layers: int) -> tuple[list[Commit], bool]:
-        """The layers up to the first that is not soundly committed, and whether that one is damaged.
-
-        Everything later followed from that layer, and is removed.
-        """
+    def commits(self) -> list[Commit]:
+        """Up to the first layer without a manifest. Their parts are yet to be checked."""
         commits: list[Commit] = []
-        while (commit := self._read(f"{layer_folder(len(commits))}/{_MANIFEST}", Commit)) and self._sound(commit.parts):
+        while commit := self._read(f"{layer_folder(len(commits))}/{_MANIFEST}", Commit):
             commits.append(commit)
-        damaged = self.folder.has(f"{layer_folder(len(commits))}/{_MANIFEST}")
-        self.drop_saves(after=len(commits))
-        for layer in reversed(range(len(commits), layers)):
-            self.folder.remove(layer_folder(layer))
-        return commits, damaged
+        return commits
+
+    def drop_layers(self, first: int, end: int) -> bool:
+        """With all that followed from them. Returns whether the first had a manifest."""
+        had_manifest, present = self.folder.has(f"{layer_folder(first)}/{_MANIFEST}"), self.folder.names()
+        self.drop_saves(after=first)
+        for layer in (None, *reversed(range(first, end))):
+            if layer_folder(layer) in present:
+                self.folder.remove(layer_folder(layer))
+        return had_manifest
 
     def commit_save(self, save: Save) -> None:
         self._write_manifest(save_folder(save.next_layer), TypeAdapter(Save).dump_json(save))
@@ -92,10 +102,7 @@ class WorkDirectory:
 
     def latest_save(self) -> Save | None:
         for name in reversed(self._save_folders()):
-            save = self._read(f"{name}/{_MANIFEST}", Save)
-            if save and self._sound(
-                [part for parts in (*save.calibration.values(), *save.checks.values()) for part in parts]
-            ):
+            if save := self._read(f"{name}/{_MANIFEST}", Save):
                 return save
             self.folder.remove(name)
         return None
@@ -124,6 +131,7 @@ class WorkDirectory:
         return [name for name in self.folder.names() if re.fullmatch(r"activations-\d+", name)]
 
     def _write_manifest(self, folder: str, content: bytes) -> None:
+        self.lease.confirm()
         # Not flushed: after a power cut, a torn manifest or a wrong hash only costs redoing that work.
         self.folder.write(f"{folder}/{_MANIFEST}", content, durable=False)
 
@@ -132,10 +140,6 @@ class WorkDirectory:
             return TypeAdapter(kind).validate_json(self.folder.read(name))
         except (FileNotFoundError, ValidationError):
             return None
-
-    def _sound(self, parts: Sequence[Part]) -> bool:
-        with ThreadPoolExecutor() as threads:
-            return all(threads.map(lambda part: part.is_intact(self.folder), parts))
 
 
 def save_folder(next_layer: int) -> str:

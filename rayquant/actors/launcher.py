@@ -1,0 +1,130 @@
+"""How many actors a cluster has room for, and starting them."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rayquant.actors.scheduler import Role
+from rayquant.blueprint import Node
+from rayquant.errors import RayquantError
+from rayquant.settings import ClusterSettings
+
+Resources = dict[str, float]
+
+_MOST_DEFAULT_THREADS = 8
+_MEMORY_SETTINGS = {
+    # Otherwise glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+    # oneDNN compiles a kernel for each number of rows that an expert gets, and by default keeps 700 MB of them.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads() -> int:
+    return min(local_cores(), _MOST_DEFAULT_THREADS)
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    gpus: int
+    cpus: int
+    """What each actor reserves, which is less than its threads where the CPUs are too few."""
+
+    def room_on(self, node: Resources) -> int:
+        return int(node.get("GPU", 0)) if self.gpus else int(node.get("CPU", 0)) // self.cpus
+
+
+def place(nodes: list[Resources], settings: ClusterSettings, threads: int) -> Placement:
+    """Fit actors on nodes with these resources. Ray itself would wait for ever for resources that are not there."""
+    wanted, gpus = settings.workers, sum(int(node.get("GPU", 0)) for node in nodes)
+    least = 1 + (settings.expert_workers or 0)
+    if settings.device == "cuda" or (gpus and settings.device != "cpu"):
+        if (wanted := wanted or max(gpus, least)) > gpus and not settings.wait_for_nodes:
+            raise RayquantError(f"{wanted} workers need a GPU each, and the cluster has {gpus}.")
+        return Placement(wanted, gpus=1, cpus=0)
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    wanted = wanted or max(least, sum(max(1, count // threads) for count in cores if count))
+    for cpus in range(threads, 0, -1):
+        if sum(count // cpus for count in cores) >= wanted or settings.wait_for_nodes:
+            return Placement(wanted, gpus=0, cpus=cpus)
+    raise RayquantError(f"{wanted} workers need a CPU each, and the cluster has {sum(cores)}.")
+
+
+class Launcher:
+    """For a process that is connected to Ray."""
+
+    def __init__(self, settings: ClusterSettings, threads: int) -> None:
+        from ray._private.state import available_resources_per_node
+
+        from rayquant.actors.actor import RemoteActor
+
+        self.settings, self.threads, self._actor = settings, threads, RemoteActor
+        self._resources: dict[Role, str | None] = {
+            "dense": settings.dense_resource,
+            "experts": settings.expert_resource,
+        }
+        self._first_nodes = self._usable_nodes()
+        for name in filter(None, () if settings.wait_for_nodes else self._resources.values()):
+            if not any(name in node for node in self._first_nodes.values()):
+                raise RayquantError(f"No node of the cluster has the resource {name!r}.")
+        # On what is free. If that is too little, on everything, for which the actors then wait.
+        self.placement = place(list(self._first_nodes.values()), settings, threads)
+        with suppress(RayquantError):
+            spare = available_resources_per_node()
+            free = place([spare.get(node, {}) for node in self._first_nodes], settings, threads)
+            self.placement = free if free.gpus == self.placement.gpus else self.placement
+
+    def wanted(self) -> dict[Role, int]:
+        """Lost actors stay wanted, which asks an autoscaler for nodes. With no set number, new nodes add to it."""
+        before, now = (sum(map(self.placement.room_on, n.values())) for n in (self._first_nodes, self._usable_nodes()))
+        total, experts = self.placement.workers, self.settings.expert_workers or 0
+        if not self.settings.workers:
+            total = max(total, min(now, total + now - before))
+        return {"experts": experts, "dense": total - experts}
+
+    def start(self, role: Role) -> Any:
+        placement, resource = self.placement, self._resources[role]
+        variables = {"OMP_NUM_THREADS": str(self.threads), **_MEMORY_SETTINGS}
+        if placement.cpus < self.threads and not placement.gpus:
+            variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
+        return self._actor.options(
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            resources={resource: 0.001} if resource else {},
+            runtime_env={"env_vars": variables},
+        ).remote(self.threads)
+
+    def stop(self, actor: Any) -> None:
+        import ray
+
+        ray.kill(actor)
+
+    def _usable_nodes(self) -> dict[str, Resources]:
+        import ray
+
+        names = [self._resources["dense"], *[self._resources["experts"]] * bool(self.settings.expert_workers)]
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        return {key: node for key, node in nodes.items() if any(not name or name in node for name in names)}
+
+
+def describe_nodes() -> dict[str, Node]:
+    """By id, each with no actors. Nodes on one machine share their host's name."""
+    import ray
+
+    return {
+        node["NodeID"]: Node(
+            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
+            0,
+            *(int(node["Resources"].get(kind, 0)) for kind in ("memory", "object_store_memory")),
+        )
+        for node in ray.nodes()
+    }

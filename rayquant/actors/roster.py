@@ -1,0 +1,171 @@
+"""Keeping a job supplied with actors: starting, checking, watching and replacing them."""
+
+import asyncio
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from rayquant.actors.failures import ActorLost, classified
+from rayquant.actors.launcher import Launcher, describe_nodes
+from rayquant.actors.scheduler import Role
+from rayquant.blueprint import Cluster, Hardware, Node
+from rayquant.errors import RayquantError
+from rayquant.events import Listener, Notice
+from rayquant.settings import ClusterSettings
+
+Value = TypeVar("Value")
+_START_SECONDS, _HEAD_SECONDS, _LOOK_SECONDS = 180, 40, 1.0
+_FAILED_STARTS = 3
+
+
+class Member:
+    """One actor, from the moment that it is asked for."""
+
+    def __init__(self, number: int, role: Role, handle: Any, spill_directory: str | None) -> None:
+        self.number, self.role, self.handle, self._spill_directory = number, role, handle, spill_directory
+        self.node_id, self.node = "", Node("", 0, 0, 0)
+        self.hardware: Hardware | None = None
+        self.is_working = False
+        self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def answer(self, reference: Any, seconds: float | None, silence: str = "") -> Any:
+        """Past `seconds`, the actor counts as lost, for the reason `silence`."""
+        answer = asyncio.wrap_future(reference.future())
+        answer.add_done_callback(lambda future: future.cancelled() or future.exception())
+        await asyncio.wait([answer, self.loss], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done() and not (error := answer.exception()):
+            return answer.result()
+        failure = classified(error, self._spill_directory) if answer.done() and error else ActorLost(silence)
+        if not isinstance(failure, ActorLost):
+            raise failure from error
+        if not self.loss.done():
+            self.loss.set_result(str(failure))
+        raise ActorLost(self.loss.result())
+
+
+class Roster:
+    """Lives on the pool's event loop. `on_change` hears of each member that begins or ceases to work."""
+
+    def __init__(
+        self, launcher: Launcher, settings: ClusterSettings, listener: Listener, on_change: Callable[[Member], None]
+    ) -> None:
+        self.launcher, self.settings, self.listener, self._on_change = launcher, settings, listener, on_change
+        self.members: list[Member] = []
+        self._patience = settings.wait_for_nodes or _START_SECONDS
+        self._briefing: asyncio.Future[tuple[Any, ...]] = asyncio.get_running_loop().create_future()
+        self._hardware: tuple[Hardware, str] | None = None
+        self._refused: Counter[Role] = Counter()
+        self._failed_starts, self._is_under_way = 0, False
+
+    async def supervise(self) -> None:
+        """Runs until it is cancelled, or until the job cannot go on."""
+        numbers, last_staffed = itertools.count(), time.monotonic()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                for role, count in (await _ask_head(self.launcher.wanted)).items():
+                    for _ in range(count - self._refused[role] - sum(m.role == role for m in self.members)):
+                        member = Member(next(numbers), role, self.launcher.start(role), self.settings.spill_dir)
+                        self.members.append(member)
+                        group.create_task(self._tend(member))
+                if any(member.hardware for member in self.members):
+                    last_staffed = time.monotonic()
+                elif time.monotonic() - last_staffed > self._patience:
+                    raise RayquantError(
+                        f"No actor has been available for {self._patience:g} s; the cluster lacks nodes, or another "
+                        "job holds them. The same command resumes, and --wait-for-nodes waits longer."
+                    )
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    async def cluster(self) -> Cluster:
+        """Wait for all the actors, or past the deadline, for one."""
+        deadline = time.monotonic() + self._patience
+        enough = lambda: (all if time.monotonic() < deadline else any)(m.hardware for m in self.members)  # noqa: E731
+        await _until(lambda: bool(self.members) and enough())
+        started = Counter(member.node for member in self.members if member.hardware)
+        if started.total() < len(self.members):
+            self.listener(Notice(f"Beginning with {started.total()} of {len(self.members)} actors; the rest may join."))
+        assert self._hardware
+        nodes = tuple(replace(node, actors=count) for node, count in started.items())
+        return Cluster(self._hardware[0], self.launcher.threads, nodes)
+
+    async def brief(self, *arguments: Any) -> None:
+        """Tell every actor the job, now and as they join. Until this returns, one that is refused ends the job."""
+        self._briefing.set_result(arguments)
+        await _until(lambda: {member.is_working for member in self.members if member.hardware} == {True})
+        self._is_under_way = True
+
+    async def _tend(self, member: Member) -> None:
+        try:
+            await self._admit(member)
+            self._failed_starts, member.is_working = 0, True
+            self._on_change(member)
+            silence = f"it did not answer for {self.settings.actor_timeout:g} s"
+            while True:
+                await asyncio.wait([member.loss], timeout=_LOOK_SECONDS)
+                if member.loss.done():
+                    raise ActorLost(member.loss.result())
+                await member.answer(member.handle.pulse.remote(), self.settings.actor_timeout, silence)
+        except RayquantError as error:
+            self._dismiss(member, error)
+
+    async def _admit(self, member: Member) -> None:
+        # An actor may wait for a node for as long as others work. `supervise` has the deadline for when none does.
+        hardware, member.node_id = await member.answer(member.handle.describe.remote(), None)
+        member.node = (await _ask_head(describe_nodes))[member.node_id]
+        first, first_node = self._hardware = self._hardware or (hardware, member.node.name)
+        ours, theirs = ({"device": some.device} | some.versions for some in (hardware, first))
+        if differing := next((name for name in theirs if ours.get(name) != theirs[name]), None):
+            raise RayquantError(f"{differing} is {ours.get(differing)}, but {theirs[differing]} on node {first_node}")
+        if hardware.processor != first.processor:
+            mixture = f"Node {member.node.name} has {hardware.processor}, and node {first_node} has {first.processor}"
+            self.listener(Notice(f"{mixture}, so the bytes may differ from run to run."))
+        member.hardware = hardware
+        arguments = await asyncio.shield(self._briefing)
+        await member.answer(member.handle.assign.remote(*arguments), _START_SECONDS, "it did not take up the job")
+
+    def _dismiss(self, member: Member, error: RayquantError) -> None:
+        was_working, member.is_working = member.is_working, False
+        self.members.remove(member)
+        self.launcher.stop(member.handle)
+        self._on_change(member)
+        self._failed_starts += not was_working
+        where = f" on node {member.node.name}" if member.node_id else ""
+        if was_working or (isinstance(error, ActorLost) and self._failed_starts < _FAILED_STARTS):
+            self.listener(Notice(f"Lost actor {member.number}{where}: {error}. Its work goes to another."))
+        elif self._is_under_way:
+            self._refused[member.role] += 1
+            self.listener(Notice(f"Doing without an actor{where}: {error}."))
+        else:
+            raise RayquantError(f"While starting the actors{where}: {error}.") from error
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+async def _ask_head(question: Callable[[], Value]) -> Value:
+    """On a thread that may be left behind, since Ray's own calls wait for a dead head without a deadline."""
+    answer: Future[Value] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(question())
+        except Exception as error:
+            answer.set_exception(error)
+
+    answer.set_running_or_notify_cancel()
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(answer), _HEAD_SECONDS)
+    except Exception as error:
+        raise HeadLost("The cluster's head node does not answer; the same command resumes on a new cluster.") from error
+
+
+class HeadLost(RayquantError):
+    pass

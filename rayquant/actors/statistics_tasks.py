@@ -1,0 +1,77 @@
+"""Tasks that take the statistics of a layer's sites, lane by lane, and add them up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rayquant.actors.messages import Lane, Outcome, Stored, Weights
+from rayquant.actors.passes import Pass
+from rayquant.actors.routing_tasks import Dealer
+from rayquant.actors.stream_tasks import finish
+from rayquant.actors.worker import Worker
+from rayquant.errors import RayquantError
+from rayquant.formats.checkpoint import is_finite
+from rayquant.kernels.products import TreeSum, tree_sum
+from rayquant.methods.statistics import Statistics
+from rayquant.models.layer_run import ShardRun
+from rayquant.models.structure import Site
+
+
+def survey(worker: Worker, layer: int, sites: Sequence[Site], lane: Lane) -> Outcome[list[int]]:
+    """One pass through the source's layer: its outputs, and the statistics of these sites.
+
+    A method that needs nothing else also gets each expert group's rows. For another the passes are kept.
+    """
+    weights, is_all = Weights(layer), worker.method.calibrates_on != "both"
+    sums = [TreeSum[Statistics]() for _ in sites]
+
+    def observed() -> Iterator[Pass]:
+        for one in worker.passes.of(weights, lane, last_use=is_all):
+            for site, total in zip(sites, sums, strict=True):
+                total.add(Statistics.of(one.run.input_of(site.tap)))
+            yield one
+
+    outputs, calls = finish(worker, weights, observed())
+    payloads = chain([outputs], (sums.pop(0).total() for _ in sites))
+    if not (is_all and worker.plan.solved_groups(layer)):
+        return Outcome([], payloads)
+    dealer = Dealer(worker, layer, lane, [(call, ()) for call in calls])
+    return Outcome(dealer.counts(), chain(payloads, dealer.groups()))
+
+
+def observe(
+    worker: Worker, weights: Weights, site: Site, scales: Stored[Tensor] | None, lane: Lane, source: Lane | None
+) -> Outcome[None]:
+    """The site's statistics behind the layer's solved parts, and with `source`, their drift from that stream's."""
+    ours = worker.passes.of(weights, lane)
+    if source is None:
+        return Outcome(None, (tree_sum(Statistics.of(one.run.input_of(site.tap)) for one in ours),))
+    pairs = zip(ours, worker.passes.of(Weights(weights.layer), source), strict=True)
+    divisors = scales.get() if scales else None
+    return Outcome(None, (tree_sum(_paired(site, one.run, twin.run, divisors) for one, twin in pairs),))
+
+
+def add(worker: Worker, sums: Sequence[Stored[Statistics]]) -> Outcome[None]:
+    return Outcome(None, (tree_sum(part.get() for part in sums),))
+
+
+def checked(worker: Worker, stored: Stored[Statistics]) -> Statistics:
+    """A site's statistics over all the lanes."""
+    total = stored.get()
+    if (seen := int(total.tokens)) != worker.plan.execution.tokens:
+        raise RayquantError(f"{seen} of the {worker.plan.execution.tokens} calibration tokens arrived.")
+    if not is_finite(total.energy):
+        raise RayquantError("the inputs hold NaN or infinite values.")
+    return total
+
+
+def _paired(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
+    inputs, source_inputs = ours.input_of(site.tap), source.input_of(site.tap)
+    if not site.residual:
+        return Statistics.of(inputs, source_inputs if scales is None else source_inputs / scales)
+    lost = (source.input_of(site.residual.tap) - ours.input_of(site.residual.tap)) / site.residual.gain
+    # The drift of the outputs has fewer rows than that of the inputs, and is all that a refit needs.
+    drift = (source_inputs - (inputs if scales is None else inputs * scales)).to(inputs.dtype)
+    return Statistics.of(inputs, lost=lost.add_(linear(drift, source.layer.module.get_parameter(site.linears[0].key))))

@@ -1,0 +1,30 @@
+"""Tasks on stored tensors that need no activations."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from rayquant.actors.messages import Outcome, Solved
+from rayquant.actors.rounding import Matrix, PartBuilder
+from rayquant.actors.worker import Worker
+from rayquant.blueprint import Treatment
+from rayquant.formats.tensor_files import Part
+
+
+def verify(worker: Worker, parts: Sequence[Part]) -> Outcome[bool]:
+    return Outcome(all(part.is_intact(worker.work) for part in parts))
+
+
+def convert(worker: Worker, layer: int | None, keys: Mapping[str, Treatment | None]) -> Outcome[Solved]:
+    """Decode tensors that no calibration reaches, and round those that have a treatment."""
+    builder = PartBuilder(worker, layer)
+    worker.reader.expect("conversion", [entry for key in keys for entry in worker.source.stored(key)])
+    for key, treatment in keys.items():
+        weight = worker.source.read(key, worker.device, worker.model_dtype)
+        if treatment:
+            matrix = Matrix([(key.removesuffix(".weight"), len(weight))], tokens=0)
+            builder.add_rounded([matrix], weight.to(torch.float32)[None], None, treatment)
+        else:
+            builder.add_float(key, weight)
+    worker.reader.expect("conversion", [])
+    return builder.finish("converted")

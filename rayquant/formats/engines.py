@@ -1,0 +1,121 @@
+"""Which engines load which checkpoints, and over how many GPUs. The facts come from the loaders' own source."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rayquant.formats.declaration import Declaration
+from rayquant.kernels.scheme import Scheme
+
+VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a loader's verdict depends on."""
+
+    format: str
+    declared: Declaration
+    float_experts: bool = False
+    """Whether some layer's routed experts stay float."""
+    experts_load_singly: bool = True
+    """Whether transformers can load this family's experts from one linear each."""
+    expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    expert_biases: bool = False
+
+    @property
+    def is_compressed_tensors(self) -> bool:
+        return self.format == "compressed-tensors"
+
+    @property
+    def expert_schemes(self) -> set[Scheme]:
+        return set(self.declared.experts.values())
+
+    def uses(self, kind: Callable[[Scheme], bool]) -> bool:
+        return any(map(kind, self.declared.schemes))
+
+
+class Limit(NamedTuple):
+    engines: tuple[str, ...]
+    reason: str
+    applies: Callable[[Output], object]
+    silent: bool = False
+    """Whether the engine gives wrong outputs instead of an error."""
+
+
+LIMITS = (
+    Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit(
+        (VLLM, SGLANG),
+        "the gptq format loads only with symmetric 4 or 8 bits",
+        lambda o: o.format == "gptq" and o.uses(lambda s: not s.symmetric or s.bits < 4),
+    ),
+    Limit((SGLANG,), "it has no kernel for 2 or 3 bits", lambda o: o.uses(lambda s: s.bits < 4)),
+    Limit(
+        (VLLM, SGLANG),
+        "the kernels take groups of 32, 64 or 128, or whole rows",
+        lambda o: o.uses(lambda s: s.group_size not in (-1, 32, 64, 128)),
+    ),
+    Limit(
+        (VLLM, SGLANG),
+        "asymmetric 8 bits have a kernel only for dense models in vLLM on Hopper",
+        lambda o: o.uses(lambda s: s.bits == 8 and not s.symmetric),
+    ),
+    Limit(
+        (SGLANG,),
+        "it applies no per-module rule to gptq experts",
+        lambda o: o.format == "gptq" and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
+    ),
+    Limit(
+        (VLLM, SGLANG, GPTQMODEL),
+        "no integer layout is known to load for experts with biases",
+        lambda o: o.expert_schemes and o.expert_biases,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it replaces quantized experts in this format with random ones",
+        lambda o: o.expert_schemes and not o.is_compressed_tensors,
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it replaces this family's quantized experts with random ones",
+        lambda o: o.expert_schemes and not o.experts_load_singly,
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it applies one scheme to the experts of all layers",
+        lambda o: len(o.expert_schemes) > 1,
+        silent=True,
+    ),
+    Limit((TRANSFORMERS,), "it does not load float experts", lambda o: o.is_compressed_tensors and o.float_experts),
+    Limit(
+        (TRANSFORMERS,),
+        "it does not load asymmetric experts",
+        lambda o: any(not scheme.symmetric for scheme in o.expert_schemes),
+    ),
+    Limit(
+        (GPTQMODEL,),
+        "it expects other names for these experts than the engines do",
+        lambda o: o.expert_schemes and o.expert_names[-1] != "down_proj",
+        silent=True,
+    ),
+)
+
+
+def verdicts(output: Output) -> dict[str, Limit | None]:
+    """For each engine, why it will not load the output, or None."""
+    limits = [limit for limit in LIMITS if limit.applies(output)]
+    return {engine: next((limit for limit in limits if engine in limit.engines), None) for engine in ENGINES}
+
+
+def tensor_parallel_sizes(split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:
+    """`split` holds each width that is cut over the ranks, and the group or block that must not be cut."""
+    split = list(split)
+    return [
+        size
+        for size in TENSOR_PARALLEL_SIZES
+        if (heads or size) % size == 0 and all(width % (size * max(1, unit)) == 0 for width, unit in split)
+    ]

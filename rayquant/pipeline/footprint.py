@@ -1,0 +1,115 @@
+"""How much memory and disk a plan needs, by counting the tensors that are alive at each step's peak."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from rayquant.actors.routing_tasks import PRIOR_TOKENS
+from rayquant.blueprint import Plan
+from rayquant.methods.registry import METHODS
+from rayquant.models.structure import Experts, LayerStructure, Site
+from rayquant.pipeline.sizing import LANE_VALUES, cut_lanes, kept_values
+
+# Python, torch, transformers and Ray in an actor's process; on a GPU, the CUDA context and libraries' workspaces.
+_BASE_BYTES = {"cpu": 550 << 20, "cuda": 1 << 30}
+# Freed blocks that the allocator cannot reuse.
+_FRAGMENTATION = 1.15
+# Float32 copies of its Gram matrix and of its weights that a solve holds at once.
+_SOLVER_COPIES = {"rtn": (0, 4), "awq": (2, 4), "gptq": (3, 6), "refined": (3, 7), "tuned": (3, 12)}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    actor_bytes: int
+    """At its peak: a GPU's memory, or a CPU actor's own."""
+    store_bytes: int
+    """Over the whole cluster. What does not fit spills to disk."""
+    save_bytes: int
+    """One save of the activations."""
+
+    @classmethod
+    def of(cls, plan: Plan, workers: int, outer_weights: int, sampled_weights: int = 0) -> "Footprint":
+        """`outer_weights` are those of the embedding or the head, and `sampled_weights` of a model that samples."""
+        kinds = {(layer, tuple(plan.solved_groups(index))): index for index, layer in enumerate(plan.layers)}
+        layers = [_Layer(plan, index, workers) for index in kinds.values()]
+        whole = layers[0].value * max(2 * outer_weights, 2 * sampled_weights)
+        peak = max(whole, *(layer.actor_bytes() for layer in layers))
+        base, save = _BASE_BYTES[plan.execution.hardware.device], max(layer.stream_bytes() for layer in layers)
+        return cls(int(base + _FRAGMENTATION * peak), int(max(layer.store_bytes() for layer in layers)), save)
+
+
+class _Layer:
+    def __init__(self, plan: Plan, index: int, workers: int) -> None:
+        assert plan.recipe
+        self.plan, self.index, self.recipe, self.execution = plan, index, plan.recipe, plan.execution
+        self.structure: LayerStructure = plan.layers[index]
+        self.value: int = getattr(torch, plan.execution.compute_dtype).itemsize
+        self.method = METHODS[plan.recipe.method]
+        self.streams = {"nothing": 0, "both": 2}.get(self.method.calibrates_on, 1)
+        self.tokens, self.lanes = (
+            sum(shard.tokens for shard in self.execution.shards),
+            cut_lanes(plan.execution, workers),
+        )
+        self.lane_tokens = max((sum(self.execution.shards[n].tokens for n in lane) for lane in self.lanes), default=0)
+        self.own_tokens = self.lane_tokens * math.ceil(len(self.lanes) / workers)
+        self.hidden, self.workers = self.structure.hidden, workers
+
+    def stream_bytes(self) -> int:
+        return self.streams * self.tokens * self.hidden * self.value
+
+    def actor_bytes(self) -> float:
+        structure, value, execution = self.structure, self.value, self.execution
+        dense = value * sum(linear.rows * linear.columns for linear in structure.linears)
+        kept = 0 if self.method.is_pipelined else min(self.own_tokens, execution.resident_tokens)
+        held = 3 * dense + self.streams * value * (kept * kept_values(structure) + self.lane_tokens * self.hidden)
+        steps = [self._observing(), *map(self._solving, structure.sites)]
+        if experts := structure.experts:
+            steps += [value * LANE_VALUES * self.hidden * self.lane_tokens / 2, self._solving_experts(experts)]
+        return held + max(steps)
+
+    def store_bytes(self) -> float:
+        layers = min(self.workers + 1, len(self.plan.layers)) if self.method.is_pipelined else 1
+        grams = 4 * (len(self.lanes) + 1) * sum(site.columns**2 for site in self.structure.sites) * bool(self.streams)
+        rows = sum(map(self._routed_bytes, self.plan.solved_groups(self.index)))
+        return (layers + 1) * self.stream_bytes() + layers * (
+            grams + rows if self.method.is_pipelined else max(grams, rows)
+        )
+
+    def _observing(self) -> float:
+        """The pending sums of a lane's tree, and one shard's pass."""
+        if not self.lanes:
+            return 0
+        shard = max(self.execution.shards, key=lambda shard: shard.tokens)
+        depth = max(map(len, self.lanes)).bit_length() - 1
+        grams = [4 * site.columns**2 for site in self.structure.sites] or [0]
+        at_once = sum(grams) if self.method.calibrates_on != "quantized" else max(grams)
+        outputs = sum(linear.rows for linear in self.structure.linears) / len(shard.batches)
+        passing = self.value * shard.tokens * (self.streams * kept_values(self.structure) + 2 * outputs)
+        return depth * at_once + 1.5 * max(grams) + passing
+
+    def _solving(self, site: Site) -> float:
+        tiles = self.plan.tiles(self.index, site)
+        return max((self._solver(tile.treatment.method, tile.rows, site.columns) for tile in tiles), default=0)
+
+    def _solving_experts(self, experts: Experts) -> float:
+        size = min(experts.count, self.execution.experts_per_group)
+        weights = size * (2 + experts.gated) * experts.width * experts.hidden
+        if not (treatment := self.plan.expert_treatment(self.index)):
+            return 3 * self.value * weights
+        first = self._solver(treatment.method, (1 + experts.gated) * experts.width, experts.hidden)
+        drift = 4 * (size + 2) * experts.hidden**2 * (self.streams == 2)
+        prior = 2 * self.value * PRIOR_TOKENS * experts.hidden
+        return (2 * self.value + 4) * weights + size * first + drift + prior + 2 * self._routed_bytes(range(size))
+
+    def _routed_bytes(self, group: range) -> float:
+        """Under even routing. A token is held once, however many of the group's experts it goes to."""
+        experts = self.structure.experts
+        assert experts
+        share = min(experts.top_k / experts.count, self.recipe.max_expert_tokens / max(1, self.tokens))
+        matrices = 2 * self.streams - bool(self.streams)
+        return (1 - (1 - share) ** len(group)) * self.tokens * matrices * experts.hidden * self.value
+
+    def _solver(self, method: str, rows: int, columns: int) -> float:
+        grams, weights = _SOLVER_COPIES[method]
+        return 4 * (grams * columns**2 + weights * rows * columns)

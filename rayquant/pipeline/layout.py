@@ -1,0 +1,150 @@
+"""The output's tensors, sizes and config, worked out from headers before any weight is read."""
+
+import math
+import re
+from collections import Counter
+from functools import cache, cached_property
+
+import torch
+
+from rayquant.blueprint import Treatment
+from rayquant.errors import RayquantError
+from rayquant.formats.declaration import Declaration
+from rayquant.formats.engines import Output
+from rayquant.formats.registry import FORMATS
+from rayquant.formats.tensor_files import Entry
+from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.scheme import Scheme
+from rayquant.pipeline.model_facts import module_of
+from rayquant.pipeline.scope import Scope
+
+Conversion = dict[str, Treatment | None]
+"""The keys that one task decodes, and how it rounds them, if it does."""
+_CONVERSION_WEIGHTS = 1 << 28
+
+
+class Layout:
+    """Every weight of the source is quantized, passed through as it is stored, or decoded."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.facts, self.settings = scope, scope.facts, scope.settings
+        weights, self._value_bytes = self.facts.checkpoint.weights, getattr(torch, self.facts.dtype).itemsize
+        experts = (names.experts for layer, names in enumerate(self.facts.names.layers) if self._rounds_experts(layer))
+        self._stacks = {key: names for names in experts if names for key in names.stacks.values()}
+        self.passed: dict[str, Entry] = {}
+        self._decoded: list[str] = []
+        self._fp8: dict[str, tuple[int, int]] = {}
+        for key, weight in weights.items():
+            if key in self._stacks or (key.endswith(".weight") and module_of(key) in scope.quantized):
+                continue
+            if weight.encoding == "plain":
+                self.passed[key] = weight.values
+            elif scope.kept.get(module_of(key)) == "source":
+                self._keep_fp8(module_of(key))
+            else:
+                self._decoded.append(key)
+
+    @cached_property
+    def conversions(self) -> dict[int | None, list[Conversion]]:
+        """By layer, in pieces of bounded size."""
+        extras = {f"{m}.weight": t for m, t in self.scope.quantized.items() if self.scope.candidates[m].layer is None}
+        tasks: dict[int | None, list[Conversion]] = {}
+        room: Counter[int | None] = Counter()
+        for key, treatment in (dict.fromkeys(self._decoded) | extras).items():
+            layer, size = self.facts.layer_of(module_of(key)), math.prod(self.facts.checkpoint.weights[key].shape)
+            if size > room[layer] or layer not in tasks:
+                tasks.setdefault(layer, []).append({})
+                room[layer] = _CONVERSION_WEIGHTS
+            tasks[layer][-1][key] = treatment
+            room[layer] -= size
+        return tasks
+
+    @cached_property
+    def module_bytes(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        weights, packed_bytes = self.facts.checkpoint.weights, cache(self._packed_bytes)
+        for key, entry in self.passed.items():
+            sizes[module_of(key)] += entry.nbytes
+        for key in self._decoded:
+            sizes[module_of(key)] += self._value_bytes * math.prod(weights[key].shape)
+        biased = {names.prefix for key, names in self._stacks.items() if key.endswith("bias")}
+        for module, treatment in self.scope.quantized.items():
+            candidate = self.scope.candidates[module]
+            sizes[module] += packed_bytes(candidate.rows, candidate.columns, treatment.scheme)
+            sizes[module] += self._value_bytes * candidate.rows * (candidate.experts in biased)
+        return sizes
+
+    @cached_property
+    def declaration(self) -> Declaration:
+        candidates, linears, experts = self.scope.candidates, dict[str, Scheme](), {}
+        for module, treatment in self.scope.quantized.items():
+            if prefix := candidates[module].experts:
+                experts[prefix] = treatment.scheme
+            else:
+                linears |= dict.fromkeys(self.facts.spellings(module), treatment.scheme)
+        floats, trees = self._float_modules()
+        block = next(iter(self._fp8.values()), (128, 128))
+        return Declaration(self.scope.scheme, linears, experts, floats, trees, list(self._fp8), block)
+
+    @property
+    def quantization_config(self) -> dict | None:
+        return FORMATS[self.settings.format].describe(self.declaration) if self.settings.rounding else None
+
+    @property
+    def for_engines(self) -> Output:
+        layers = [(index, names.experts) for index, names in enumerate(self.facts.names.layers) if names.experts]
+        if not layers:
+            return Output(self.settings.format, self.declaration)
+        first = layers[0][1]
+        bias = f"{first.module(0, first.projections[-1])}.bias"
+        return Output(
+            self.settings.format,
+            self.declaration,
+            float_experts=not all(self._rounds_experts(index) for index, _ in layers),
+            experts_load_singly=self.facts.namer.stock_loader_stacks(first),
+            expert_names=first.projections,
+            expert_biases="down_proj_bias" in first.stacks or bias in self.facts.checkpoint.weights,
+        )
+
+    def _rounds_experts(self, layer: int) -> bool:
+        experts = self.facts.layers[layer].experts
+        return bool(experts and experts.module in self.scope.treatments[layer])
+
+    def _keep_fp8(self, module: str) -> None:
+        weight = self.facts.checkpoint.weights[f"{module}.weight"]
+        scales = weight.pieces.get("scales")
+        is_fp8_blocks = weight.values.dtype == "F8_E4M3" and scales and scales.item_bytes > 1 and min(weight.block) > 1
+        if not (scales and is_fp8_blocks) or {*self._fp8.values()} - {weight.block} or not self.settings.rounding:
+            raise RayquantError(f"{module} cannot be kept as it is, since only FP8 with float block scales can.")
+        if self.scope.candidates[module].experts:
+            raise RayquantError(f"{module} cannot be kept as it is, since it is a routed expert; keep it float.")
+        self._fp8[module] = weight.block
+        self.passed |= {f"{module}.weight": weight.values, f"{module}.weight_scale": scales}
+
+    def _float_modules(self) -> tuple[list[str], list[str]]:
+        """Every module that a loader could take for a linear and that stays float, and the trees that hold no other."""
+        facts, scope, skeleton = self.facts, self.scope, self.facts.namer.skeleton
+        embedding = f"{skeleton.embedding_name}.weight"
+        keys = (key for key in (*self.passed, *self._decoded) if key not in (embedding, facts.names.outer[embedding]))
+        modules = {module_of(k) for k in keys if k.endswith(".weight") and len(facts.checkpoint.weights[k].shape) == 2}
+        trees = {scope.candidates[module].experts for module in scope.kept} - {""}
+        trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
+        names = {skeleton.head_name}
+        for module in modules - self._fp8.keys():
+            if (match := re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)) and {
+                match[1],
+                facts.extra_layers.get(module),
+            } & trees:
+                continue
+            names |= set(facts.spellings(module))
+            if (root := facts.extra_layers.get(module)) and root not in trees:
+                names.add(module.replace(root, f"{root}.mtp_block", 1))  # as vLLM calls it
+        return sorted(names), sorted(trees)
+
+    def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:
+        if not self.settings.rounding:
+            return int(self._value_bytes * rows * columns)
+        groups = columns // scheme.group_width(columns)
+        codes, zeros = (torch.empty(rows, width, dtype=torch.uint8, device="meta") for width in (columns, groups))
+        blank = Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros)
+        return sum(tensor.nbytes for tensor in FORMATS[self.settings.format].encode(blank, scheme).values())
