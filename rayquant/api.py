@@ -56,7 +56,7 @@ def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | Non
         chosen = parse(Settings, settings, config)
         check_data(chosen)
         folders = folders_for(model, out, chosen) if out else (None, None)
-        source = Source.open(model, download=False)
+        source = Source.open(model, download=False, trusted=chosen.trust_remote_code)
         pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
         from rayquant.actors.device import private_cluster
         from rayquant.pipeline.forecast import forecast
@@ -87,7 +87,9 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
         check_sources(chosen.text)
-        source, candidate = (Source.open(one, downloads(chosen)) for one in (model, checkpoint))
+        source, candidate = (
+            Source.open(one, downloads(chosen), chosen.trust_remote_code) for one in (model, checkpoint)
+        )
         on_event(Stage("starting"))
         with open_pool(chosen, on_event) as pool:
             from rayquant.pipeline import evaluation

@@ -81,6 +81,9 @@ class ClusterSettings(BaseModel):
         description="Fetch a hub model to the cache, instead of reading ranges of it as they are needed. "
         "By default only for a private Ray.",
     )
+    trust_remote_code: bool = Field(
+        False, description="Run the Python code that comes with a model or tokenizer, here and on every actor."
+    )
 
     @model_validator(mode="after")
     def _check_pools(self) -> Self:

@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
+from tiny import factory_for
 
 PACKED_LEAVES = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point"}
 PACKED_LEAVES |= {"qweight", "qzeros", "scales", "g_idx"}
+# Their float linears are [in, out].
+INPUT_MAJOR = {"gpt2", "gpt-sw3", "openai-gpt"}
 
 
 def tensors_of(folder):
@@ -70,40 +75,56 @@ def float_tensors(folder):
     return floats | {f"{module}.weight": decode(leaves, config) for module, leaves in packed.items()}
 
 
-def float_model(folder):
+def float_model(folder, **options):
     """The model that the checkpoint stands for, with its weights decoded."""
     config, tensors = config_of(folder), float_tensors(folder)
     config.pop("quantization_config", None)
-    if config["model_type"] in ("granitemoe", "gpt_oss"):
-        restack_experts(tensors, interleaved=config["model_type"] == "gpt_oss")
+    if config["model_type"] in INPUT_MAJOR:
+        packed = {key.rpartition(".")[0] for key in tensors_of(folder) if key.rpartition(".")[2] in PACKED_LEAVES}
+        tensors |= {f"{module}.weight": tensors[f"{module}.weight"].T for module in packed}
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copy(folder / "generation_config.json", scratch)
-        transformers.AutoConfig.for_model(**config).save_pretrained(scratch)
+        for file in folder.glob("*.py"):
+            shutil.copy(file, scratch)
+        Path(scratch, "config.json").write_text(json.dumps(config))
         save_file({key: t.contiguous() for key, t in tensors.items()}, f"{scratch}/model.safetensors", {"format": "pt"})
-        return load_strictly(scratch)
+        model, missing, unexpected = load(scratch, **options)
+    # transformers has no way to load some families' experts from one linear each.
+    for name in {name.rpartition(".")[0] for name in missing if ".experts." in name}:
+        layer = re.search(r"\.\d+\.", name)[0]
+        own = {key: tensors[key] for key in tensors if re.search(rf"{re.escape(layer)}(\w+\.)?experts\.\d+\.", key)}
+        restack_experts(model.get_submodule(name), own)
+        missing = {other for other in missing if not other.startswith(f"{name}.")}
+        unexpected = {key for key in unexpected if not re.search(r"\.experts\.\d+\.", key)}
+    assert not missing
+    assert not unexpected
+    return model
 
 
-def restack_experts(tensors, interleaved):
-    for prefix in [
-        key.removesuffix(".0.up_proj.weight") for key in tensors if key.endswith("experts.0.up_proj.weight")
-    ]:
-        count = sum(key.startswith(prefix) and key.endswith("up_proj.weight") for key in tensors)
-        for leaf, suffix in (("weight", ""), ("bias", "_bias")) if interleaved else (("weight", ""),):
-            gate, up, down = (
-                torch.stack([tensors.pop(f"{prefix}.{expert}.{name}_proj.{leaf}") for expert in range(count)])
-                for name in ("gate", "up", "down")
-            )
-            first = torch.stack([gate, up], 2).flatten(1, 2) if interleaved else torch.cat([gate, up], 1)
-            if interleaved and leaf == "weight":
-                first, down = first.mT, down.mT
-            tensors |= {f"{prefix}.gate_up_proj{suffix}": first, f"{prefix}.down_proj{suffix}": down}
+def restack_experts(module, tensors):
+    prefix = next(iter(tensors)).partition(".experts.")[0]
+    # Llama 4's module has none of the flags.
+    is_transposed, is_concatenated = getattr(module, "is_transposed", True), getattr(module, "is_concatenated", True)
+    for name, parameter in module.named_parameters():
+        leaf = "bias" if name.endswith("bias") else "weight"
+        parts = [
+            torch.stack([tensors[f"{prefix}.experts.{expert}.{part}_proj.{leaf}"] for expert in range(len(parameter))])
+            for part in name.partition("_proj")[0].split("_")
+        ]
+        stack = torch.cat(parts, 1) if is_concatenated else torch.stack(parts, 2).flatten(1, 2)
+        parameter.copy_(stack.mT if is_transposed and leaf == "weight" else stack)
 
 
-def load_strictly(folder):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not info["missing_keys"]
-    assert not info["unexpected_keys"]
-    return model.requires_grad_(False)
+def load(folder, **options):
+    factory = factory_for(transformers.AutoConfig.from_pretrained(folder, **options))
+    model, info = factory.from_pretrained(folder, output_loading_info=True, **options)
+    return model.requires_grad_(False), info["missing_keys"], info["unexpected_keys"]
+
+
+def load_strictly(folder, **options):
+    model, missing, unexpected = load(folder, **options)
+    assert not missing
+    assert not unexpected
+    return model
 
 
 def distance(found, wanted):

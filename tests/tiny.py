@@ -1,10 +1,12 @@
 """Tiny random models and data."""
 
 import json
+import re
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tiny_configs import tiny_config
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 VOCABULARY = 256
@@ -55,15 +57,27 @@ FAMILIES = {
 }
 
 
+def config_of(family, **overrides):
+    if family in FAMILIES:
+        return transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
+    return tiny_config(family, **overrides)
+
+
+def factory_for(config):
+    wrapper = transformers.AutoModelForImageTextToText
+    is_wrapper = config.get_text_config() is not config and type(config) in wrapper._model_mapping
+    return wrapper if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def make_model(family, dtype=torch.float32, **overrides):
     """With a few outliers in every norm, as trained models have, so that channel scales matter."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    config = config_of(family, **overrides)
+    model = factory_for(config).from_config(config, dtype=dtype).eval().requires_grad_(False)
     for name, tensor in model.named_parameters():
         if name.endswith("bias"):
             tensor.normal_(std=0.02)
-        elif "norm" in name and "layers" in name:
+        elif tensor.ndim == 1 and re.search(r"\.\d+\..*(norm|ln_)", name, re.IGNORECASE):
             tensor.add_(0.1 * torch.randn_like(tensor))
             tensor[3::50] += 8
     return model

@@ -7,8 +7,8 @@ from rayquant.actors.messages import Lane, LayerSums, Outcome, ScoreSums, Weight
 from rayquant.actors.passes import Batch, batch_pairs
 from rayquant.actors.stream_tasks import finish
 from rayquant.actors.worker import Worker
-from rayquant.models.patching import hidden_states
 from rayquant.models.skeleton import installed
+from rayquant.models.state import by_token, hidden_states
 
 # Bounds the float32 logits that exist at once.
 _POSITIONS = {"cpu": 256, "cuda": 2048}
@@ -41,10 +41,8 @@ def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSum
                 span = slice(row, row + 1), slice(start, min(start + step, ids.shape[1] - 1))
                 logits = []
                 for batch, tensors in zip(pair, ends, strict=True):
-                    states = hidden_states(batch.value)[span]
-                    last = (states, *batch.value[1:]) if isinstance(batch.value, tuple) else states
                     with installed(skeleton.model, tensors):
-                        logits.append(skeleton.logits(ids[span], last)[0])
+                        logits.append(skeleton.logits(ids, batch.value, span)[0])
                 labels = ids[row, 1:][span[1]]
                 sums += _scores(logits[0], logits[1], labels)
                 predictions += len(labels)
@@ -53,7 +51,7 @@ def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSum
 
 def _token_errors(source: Batch, ours: Batch) -> Tensor:
     """Token by token, since a few tokens' huge activations would otherwise be all that is measured."""
-    wanted, found = (hidden_states(batch.value).flatten(0, 1).flatten(1).double() for batch in (source, ours))
+    wanted, found = (by_token(hidden_states(batch.value), batch.ids).double() for batch in (source, ours))
     errors: Tensor = (found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
     return errors.clamp_(max=_WORST_TOKEN_ERROR)
 

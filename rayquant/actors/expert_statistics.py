@@ -31,7 +31,9 @@ class OurStream:
         return self._behind_first(rounded)
 
     def _behind_first(self, group: ExpertGroup) -> Statistics:
-        return Statistics.stack([Statistics.of(_hidden(group, i, r.inputs, r.gates)) for i, r in self.each()])
+        return Statistics.stack(
+            [Statistics.of(group.weighted_activations(i, r.inputs, r.gates)) for i, r in self.each()]
+        )
 
 
 class SourceStream(OurStream):
@@ -85,7 +87,9 @@ class BothStreams(OurStream):
         own = Statistics.stack(
             [
                 Statistics.of(
-                    _hidden(rounded, i, rows.inputs, rows.gates), self._wanted[i] / down_scales[i], _owed(rows)
+                    rounded.weighted_activations(i, rows.inputs, rows.gates),
+                    self._wanted[i] / down_scales[i],
+                    _owed(rows),
                 )
                 for i, rows in self.each()
             ]
@@ -95,15 +99,11 @@ class BothStreams(OurStream):
 
     def wanted_outputs(self, index: int, rows: ExpertRows) -> Tensor:
         """What the expert should add to the layer's sum."""
-        wanted, owed = self.source.outputs(index, rows.source_inputs).float().mul_(rows.gates), _owed(rows)
+        wanted, owed = self.source.weighted_outputs(index, rows.source_inputs, rows.gates), _owed(rows)
         return wanted if owed is None else wanted.add_(owed)
 
     def _source_hidden(self, index: int, rows: ExpertRows) -> Tensor:
-        return _hidden(self.source, index, rows.source_inputs, rows.gates)
-
-
-def _hidden(group: ExpertGroup, index: int, inputs: Tensor, gates: Tensor) -> Tensor:
-    return group.activations(index, inputs).mul_(gates)
+        return self.source.weighted_activations(index, rows.source_inputs, rows.gates)
 
 
 def _owed(rows: ExpertRows) -> Tensor | None:

@@ -103,6 +103,8 @@ class Assignment:
     """A file in `work`. A node that sees it shares the driver's storage."""
     name: str
     """The same for jobs that read the same bytes."""
+    trusted: bool = False
+    """Whether code that comes with the source may run."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Batch(NamedTuple):
     ids: Tensor
     value: Any
-    """All that the last layer returned."""
+    """The state behind the last layer."""
 
 
 Activations = list[list[Batch]]

@@ -95,7 +95,8 @@ class PartBuilder:
         """Replace a float tensor of the source, in its dtype. Any other gets the model's."""
         stored = self.worker.source.weights.get(key)
         dtype = torch_dtype(stored.values) if stored and stored.encoding == "plain" else self.worker.model_dtype
-        self.floats[key] = tensor.to(dtype)
+        is_input_major = self.layer is not None and key in self.worker.plan.names.layers[self.layer].input_major
+        self.floats[key] = (tensor.T if is_input_major else tensor).to(dtype)
         if not is_finite(self.floats[key]):
             raise RayquantError(f"{key} no longer fits {dtype} once it is rescaled.")
 

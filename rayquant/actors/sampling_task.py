@@ -25,7 +25,7 @@ def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed:
         if structure.experts:
             groups = list(worker.expert_groups(Weights(index)))
             stand_ins[layer.get_submodule(structure.experts.module)] = partial(_experts, groups)
-    script = Script.of(load_tokenizer(worker.source_folder))
+    script = Script.of(load_tokenizer(worker.source_folder, worker.trusted))
     openings = [opening or script.opening[: length // 2] for opening in openings]
     with forwards_replaced(stand_ins):
         rows = sample_rows(whole.model, script, openings, length, torch.Generator().manual_seed(seed))

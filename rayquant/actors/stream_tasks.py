@@ -1,6 +1,7 @@
 """Tasks that make activations, take them through a layer, regroup them, and save and restore them."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 
 import safetensors.torch
@@ -15,8 +16,8 @@ from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import is_finite
 from rayquant.formats.tensor_files import Part
 from rayquant.models.experts import ExpertCall, expert_sums
-from rayquant.models.patching import hidden_states
 from rayquant.models.skeleton import installed
+from rayquant.models.state import hidden_states, outline_of, rebuilt, tensors_in
 
 
 def embed(worker: Worker, shards: list[list[Row]], streams: Sequence[int]) -> Outcome[None]:
@@ -55,17 +56,12 @@ def regroup(worker: Worker, shards: range, lanes: Sequence[Lane]) -> Outcome[Non
 
 
 def save(worker: Worker, stem: str, lane: Lane) -> Outcome[list[Part]]:
-    """A file for each shard, so that a resume can form other lanes. A tuple is saved member by member."""
+    """A file for each shard, so that a resume can form other lanes."""
     parts = []
     for number, shard in zip(lane.shards, lane.activations.get(), strict=True):
-        tensors = {}
-        for index, (ids, value) in enumerate(shard):
-            tensors[f"{index}.ids"] = ids
-            if isinstance(value, tuple):
-                tensors[f"{index}.length"] = torch.tensor(len(value))
-                tensors |= {f"{index}.{place}": member for place, member in enumerate(value) if member is not None}
-            else:
-                tensors[f"{index}.value"] = value
+        batches = [tuple(batch) for batch in shard]
+        tensors = {str(place): tensor for place, tensor in enumerate(tensors_in(batches))}
+        tensors["outline"] = torch.tensor(list(json.dumps(outline_of(batches)).encode()), dtype=torch.uint8)
         parts.append(worker.write(f"{stem}-{number:05d}", tensors))
     return Outcome(parts)
 
@@ -78,10 +74,9 @@ def restore(worker: Worker, parts: list[Part]) -> Outcome[None]:
         if hashlib.sha256(content).hexdigest() != part.sha256:
             raise DamagedSave(f"{part.file} is damaged.")
         tensors = safetensors.torch.load(content)
-        activations.append([])
-        for index in range(sum(key.endswith(".ids") for key in tensors)):
-            members = tuple(tensors.get(f"{index}.{place}") for place in range(int(tensors.get(f"{index}.length", 0))))
-            activations[-1].append(Batch(tensors[f"{index}.ids"], members or tensors[f"{index}.value"]))
+        outline = json.loads(bytes(tensors.pop("outline").tolist()))
+        batches = rebuilt(outline, iter([tensors[str(place)] for place in range(len(tensors))]))
+        activations.append([Batch(*batch) for batch in batches])
     return Outcome(None, (activations,))
 
 

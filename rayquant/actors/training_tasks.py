@@ -19,8 +19,8 @@ from rayquant.methods.registry import METHODS
 from rayquant.methods.training import Loss, relative_loss, train
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.layer_run import BatchRun
-from rayquant.models.patching import hidden_states
-from rayquant.models.skeleton import Call, installed
+from rayquant.models.skeleton import installed
+from rayquant.models.state import Call, hidden_states
 
 _EXPERT_BATCH_ROWS = 2048
 
@@ -71,7 +71,7 @@ def train_expert(
 
     def loss(inputs: Tensor, gates: Tensor, wanted: Tensor, values: list[Tensor]) -> Tensor:
         expert = replace(alone, first=values[0].to(dtype)[None], down=values[1].to(dtype)[None])
-        return (expert.outputs(0, inputs).float() * gates - wanted).square().sum()
+        return (expert.weighted_outputs(0, inputs, gates) - wanted).square().sum()
 
     def losses(rows: ExpertRows) -> list[Loss]:
         wanted, count = calibration.wanted_outputs(index, rows), math.ceil(len(rows.inputs) / _EXPERT_BATCH_ROWS)

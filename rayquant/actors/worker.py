@@ -46,11 +46,18 @@ class Worker:
         self._ours = candidate[0] if candidate else self.source
         self._overlay = lru_cache(4)(self._overlaid)
         self.model_dtype: torch.dtype = getattr(torch, self.plan.model_dtype)
-        self.config = load_config(self.source_folder, assignment.config)
-        self.skeleton = Skeleton(self.config, getattr(torch, self.plan.execution.compute_dtype), device)
+        self.trusted = assignment.trusted
+        self.config = load_config(self.source_folder, assignment.config, self.trusted)
+        reads_embedding = any(layer.reads_embedding for layer in self.plan.layers)
+        self.skeleton = Skeleton(
+            self.config, getattr(torch, self.plan.execution.compute_dtype), device, reads_embedding
+        )
         devices.allow_fast_products(self.skeleton.dtype)
         self.weight_reader = WeightReader(self.skeleton, self.model_dtype)
-        install(self.skeleton.model, self.outer_tensors(self.skeleton.embedding_name, self.skeleton.head_name)[0])
+        self._held_outer: dict[str, Tensor] = {}
+        embedding = () if reads_embedding else (self.skeleton.embedding_name,)
+        self._held_outer = self.outer_tensors(self.skeleton.head_name, *embedding)[0]
+        install(self.skeleton.model, self._held_outer)
         self.passes, self._epoch = Passes(self), 0
         self._upcoming: tuple[int, range] | None = None
 
@@ -77,14 +84,21 @@ class Worker:
 
     def outer_tensors(self, *without: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The source's and our model's tensors outside the layers, but for those of the modules `without`."""
-        source = self.weight_reader.outer(self.source, self._models[0].names.outer, without)
+        skipped = tuple(f"{module}." for module in without)
+
+        def is_wanted(name: str) -> bool:
+            return not name.startswith(skipped)
+
+        held = {name: tensor for name, tensor in self._held_outer.items() if is_wanted(name)}
+        source = held | self.weight_reader.outer(
+            self.source, self._models[0].names, lambda n: is_wanted(n) and n not in held
+        )
         if self._ours is self.source:
             return source, source
-        return source, self.weight_reader.outer(self._ours, self._models[1].names.outer, without)
+        return source, self.weight_reader.outer(self._ours, self._models[1].names, is_wanted)
 
     def source_tensor(self, layer: int, name: str) -> Tensor:
-        blank = self.skeleton.layers[layer].get_parameter(name)
-        return self.weight_reader.read_like(self.source, self.names(Weights(layer)).keys[name], blank)
+        return self.weight_reader.tensor(self.source, self.names(Weights(layer)), name, layer)
 
     def read_layers_ahead(self, layer: int) -> None:
         """The source's tensors, but for the experts, of this layer and the next. Every task on them shares one read."""

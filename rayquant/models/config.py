@@ -1,13 +1,15 @@
-"""A model's config and tokenizer, as transformers reads them. Code that comes with a model is never run."""
+"""A model's config and tokenizer, as transformers reads them. Code that comes with a model runs only if `trusted`."""
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from rayquant.errors import RayquantError, first_line
+from rayquant.models import remote_code
 from rayquant.storage import Folder
 
 Config = Any
@@ -17,19 +19,24 @@ _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
-def load_config(folder: Folder, settings: dict[str, Any]) -> Config:
-    """`settings` is the content of the folder's config.json."""
+def load_config(folder: Folder, settings: dict[str, Any], trusted: bool = False) -> Config:
+    """`settings` is the content of the folder's config.json. A family that transformers has never needs code."""
     transformers.logging.set_verbosity_error()
     family = _SAME_ARCHITECTURE.get(str(settings.get("model_type")), settings.get("model_type"))
-    if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
+    if isinstance(family, str) and family in transformers.CONFIG_MAPPING:
+        reader = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+    elif trusted and remote_code.offers_code(settings):
+        reader = remote_code.import_config_class(folder, settings).from_pretrained
+    else:
+        advice = "; to run the code that comes with it, pass --trust-remote-code" * remote_code.offers_code(settings)
         raise RayquantError(
             f"{folder} has the model type {family!r}, an architecture that transformers "
-            f"{transformers.__version__} does not know."
+            f"{transformers.__version__} does not know{advice}."
         )
     try:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.json").write_text(json.dumps(without_quantization(settings) | {"model_type": family}))
-            return transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            return reader(scratch)
     except Exception as error:
         raise RayquantError(f"{folder / 'config.json'} is not a valid {family} config ({first_line(error)}).") from None
 
@@ -42,11 +49,11 @@ def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def load_tokenizer(folder: Folder) -> Tokenizer:
+def load_tokenizer(folder: Folder, trusted: bool = False) -> Tokenizer:
     advice = "give rows of input_ids as calibration data instead"
     try:
         with folder.locally(lambda name: name.endswith(_TOKENIZER_SUFFIXES) and "safetensors" not in name) as path:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trusted)
     except Exception as error:
         raise RayquantError(f"The tokenizer in {folder} cannot be loaded ({first_line(error)}); {advice}.") from None
     # Without its files, a family's tokenizer class still loads, with only its special tokens.
@@ -65,5 +72,13 @@ def context_length(config: Config) -> int | None:
 
 
 def attention_heads(config: Config) -> int | None:
-    heads = getattr(config.get_text_config(), "num_attention_heads", None)
+    heads = setting(config.get_text_config(), "num_attention_heads")
     return heads if isinstance(heads, int) else None
+
+
+def setting(config: Config, name: str) -> Any:
+    """None also for a setting that differs from layer to layer, which a config refuses to give."""
+    try:
+        return getattr(config, name, None)
+    except (RuntimeError, ValueError):
+        return None

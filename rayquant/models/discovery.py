@@ -11,72 +11,104 @@ from rayquant.errors import RayquantError, first_line
 from rayquant.models.experts import ExpertGroup, expert_sums, find_experts
 from rayquant.models.fold_search import expert_scales_fold, find_fold
 from rayquant.models.layer_run import Layer, ShardRun
-from rayquant.models.miniature import Miniature, shrunken_configs, signature
-from rayquant.models.patching import hidden_states
-from rayquant.models.probe import Probe, Visit, agree, same_values
+from rayquant.models.miniature import Miniature, signature
+from rayquant.models.patching import as_rows
+from rayquant.models.probe import Probe, Visit, agree, same_tensors, same_values, states_agree
 from rayquant.models.residual_search import find_expert_gain, find_residual
+from rayquant.models.routing_search import with_routing
+from rayquant.models.shrinking import shrunken_configs
 from rayquant.models.skeleton import Skeleton
+from rayquant.models.state import Call, Sharing, by_token, hidden_states, outline_of, returned_in
 from rayquant.models.structure import Experts, LayerStructure, Linear, Site, Tail
 
 
 @torch.no_grad()
 def discover(skeleton: Skeleton) -> list[LayerStructure]:
     """Each layer's structure. Refuses a family that cannot be run a layer at a time."""
-    family = skeleton.model.config.model_type
-    for layer in skeleton.layers:
-        _check_experts_are_known(layer, family)
+    refusal = f"The architecture {skeleton.model.config.model_type} is not supported"
+    try:
+        _check_layers_are_separate(skeleton)
+        for layer in skeleton.layers:
+            _check_experts_are_known(layer)
+    except RayquantError as error:
+        raise RayquantError(f"{refusal}: {error}.") from None
+    reasons: list[Exception] = []
     for config in shrunken_configs(skeleton.model.config):
         try:
             return _discover_on(Miniature(config), skeleton)
         # A family's own code can raise anything when it meets a config or a stand-in that it did not expect.
         except Exception as error:
-            reason = first_line(error)
-    raise RayquantError(f"The architecture {family} is not supported: on a small copy of it, {reason}.")
+            reasons.append(error)
+    reason = next((error for error in reasons if isinstance(error, RayquantError)), reasons[-1])
+    raise RayquantError(f"{refusal}: on a small copy of it, {first_line(reason).rstrip('.')}.") from reason
 
 
-def _check_experts_are_known(layer: nn.Module, family: str) -> None:
+def _check_layers_are_separate(skeleton: Skeleton) -> None:
+    for name in skeleton.model.all_tied_weights_keys:
+        if name.startswith(f"{skeleton.layers_name}."):
+            raise RayquantError("its layers share weights")
+
+
+def _check_experts_are_known(layer: nn.Module) -> None:
     experts = find_experts(layer)
     for name, tensor in layer.named_parameters():
         owner = layer.get_submodule(name.rpartition(".")[0])
-        stacked = tensor.ndim == 3 and min(tensor.shape) > 1 and not isinstance(owner, nn.Conv1d)
+        is_conv = isinstance(owner, nn.Conv1d) or "conv" in name
+        stacked = tensor.ndim == 3 and min(tensor.shape) > 1 and not is_conv
         known = experts and name.startswith(f"{experts.module}.")
         if not known and (stacked or re.search(r"(^|\.)experts\.", name)):
-            raise RayquantError(
-                f"The architecture {family} is not supported: {name} holds experts that do not have "
-                "transformers' common experts interface."
-            )
+            raise RayquantError(f"{name} holds experts that do not have transformers' common experts interface")
 
 
 def _discover_on(miniature: Miniature, skeleton: Skeleton) -> list[LayerStructure]:
-    small, structures = miniature.skeleton, []
+    small, ids, structures = miniature.skeleton, miniature.ids, []
     known: dict[object, LayerStructure] = {}
+    state = small.embed(ids)
     for index, (layer, full_size) in enumerate(zip(small.layers, skeleton.layers, strict=True)):
-        call = small.call(index, miniature.ids, miniature.stream[index])
+        call, reads_embedding = _call_of(small, index, ids, state)
         if (kind := signature(full_size)) not in known:
-            known[kind] = _structure_of(Probe(layer, call), full_size, small.text_config)
-        copies = hidden_states(miniature.stream[index]).numel() // (
-            miniature.ids.numel() * small.text_config.hidden_size
-        )
-        structures.append(replace(known[kind], hidden=max(1, copies) * skeleton.text_config.hidden_size))
-        streamed = _run_in_instalments(ShardRun(Layer(layer, known[kind]), [call]))
-        if not agree(streamed, hidden_states(miniature.stream[index + 1])):
+            probe = Probe(layer, small.call(index, ids, state))
+            known[kind] = _structure_of(probe, full_size, small.text_config, ids.numel())
+        copies = by_token(hidden_states(state), ids).shape[1] // small.text_config.hidden_size
+        hidden = max(1, copies) * skeleton.text_config.hidden_size
+        structures.append(replace(known[kind], hidden=hidden, reads_embedding=reads_embedding))
+        before, wanted = call.args[0].clone(), miniature.returned[index]
+        state = _run_in_instalments(ShardRun(Layer(layer, known[kind]), [call]))
+        outline_of(state)
+        if not torch.equal(before, call.args[0]):
+            raise RayquantError(f"layer {index} overwrites its input")
+        if not states_agree(returned_in(state), wanted, torch.zeros_like(before)):
             raise RayquantError(f"layer {index} gives another result when it runs alone")
-    if not agree(small.logits(miniature.ids, miniature.stream[-1]), miniature.logits):
+        # On from the ordinary pass, so that rounding errors do not add up and tip a router.
+        state = state._replace(returned=wanted) if isinstance(state, Sharing) else wanted
+    small.reads_embedding = any(structure.reads_embedding for structure in structures)
+    span = slice(1, None), slice(2, 7)
+    if not agree(small.logits(ids, state, span), miniature.logits[span]):
         raise RayquantError("the logits do not follow from the last layer's output")
     if not any(structure.sites for structure in structures):
-        raise RayquantError("no torch.nn.Linear was found to quantize")
+        raise RayquantError("no linear was found to quantize")
     return structures
 
 
-def _run_in_instalments(run: ShardRun) -> Tensor:
-    """The layer's output, reached as calibration reaches it."""
+def _call_of(small: Skeleton, index: int, ids: Tensor, state: Any) -> tuple[Call, bool]:
+    """Also whether the arguments would be others without the embedding's weights."""
+    small.reads_embedding = False
+    without = small.call(index, ids, state)
+    small.reads_embedding = True
+    call = small.call(index, ids, state)
+    return call, not same_tensors(call, without)
+
+
+def _run_in_instalments(run: ShardRun) -> Any:
+    """The state behind the layer, reached as calibration reaches it."""
     module, structure = run.layer
     for site in structure.sites:
         run.input_of(site.tap)
     total = (
         expert_sums([run.expert_call()], [_all_experts(module, structure.experts)])[0] if structure.experts else None
     )
-    return hidden_states(run.outputs(total)[0])
+    run.outputs()
+    return run.outputs(total)[0]
 
 
 def _all_experts(layer: nn.Module, experts: Experts) -> ExpertGroup:
@@ -84,17 +116,18 @@ def _all_experts(layer: nn.Module, experts: Experts) -> ExpertGroup:
     return ExpertGroup.from_stacks(module, range(experts.count), module.get_parameter)
 
 
-def _structure_of(probe: Probe, full_size: nn.Module, config: Any) -> LayerStructure:
+def _structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) -> LayerStructure:
     experts = find_experts(full_size)
     linears = [name for name, module in full_size.named_modules() if isinstance(module, nn.Linear)]
     linears = [name for name in linears if not _is_router(name, full_size, experts)]
-    observable = _observable(probe, experts) & {name for name in linears if _is_plain(probe.visits.get(name))}
+    ahead, settled = _independent_of_experts(probe, experts)
+    observable = ahead & {name for name in linears if _is_plain(probe.visits.get(name), tokens)}
     sites: list[Site] = []
     for name, visit in probe.visits.items():
         if name in observable or (experts and name == experts.module):
             readers = [other for other in probe.visits.values() if same_values(other.input, visit.input)]
             if all(site.tap != readers[0].name for site in sites):
-                sites.append(_site_of(readers, observable, full_size, experts))
+                sites.append(_site_of(probe, readers, observable, full_size, experts))
     order = list(probe.visits)
     sites.sort(key=lambda site: order.index(site.tap))
     for index, site in enumerate(sites):
@@ -108,15 +141,14 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any) -> LayerStruc
     reusable = [
         name
         for name, visit in probe.visits.items()
-        if any(True for _ in visit.module.parameters())
+        if name in settled
+        and visit.is_intact
+        and any(True for _ in visit.module.parameters())
         and not (experts and f"{experts.module}.".startswith(f"{name}."))
     ]
     if experts:
         experts = replace(
-            experts,
-            top_k=ShardRun(Layer(probe.layer, LayerStructure((), experts, ())), [probe.call])
-            .expert_call()
-            .chosen.shape[1],
+            with_routing(probe, experts),
             folds=expert_scales_fold(_all_experts(probe.layer, experts)),
             residual_gain=find_expert_gain(probe, experts),
         )
@@ -133,38 +165,38 @@ def _is_router(name: str, layer: nn.Module, experts: Experts | None) -> bool:
     return in_block and len(layer.get_parameter(f"{name}.weight")) in (1, experts.count)
 
 
-def _is_plain(visit: Visit | None) -> bool:
-    """Some families subclass `nn.Linear` and multiply differently, for example block by block."""
-    if visit is None or visit.input is None or type(visit.module).forward is not nn.Linear.forward:
+def _is_plain(visit: Visit | None, tokens: int) -> bool:
+    """Whether a linear sees each token once. Some subclasses multiply differently, for example block by block."""
+    if visit is None or visit.input is None or len(visit.input) != tokens or not isinstance(visit.output, Tensor):
         return False
-    return isinstance(visit.output, Tensor)
+    module: Any = visit.module
+    if type(module).forward is nn.Linear.forward:
+        return True
+    fits = (visit.output.shape[-1], visit.input.shape[1]) == module.weight.shape
+    return fits and agree(as_rows(visit.output), nn.functional.linear(visit.input, module.weight, module.bias))
 
 
-def _observable(probe: Probe, experts: Experts | None) -> set[str]:
-    """The modules whose input does not depend on the routed experts, which are solved last."""
+def _independent_of_experts(probe: Probe, experts: Experts | None) -> tuple[set[str], set[str]]:
+    """The modules whose input, and those whose output, does not depend on the routed experts. Those are solved last."""
     if not experts:
-        return set(probe.visits)
+        return set(probe.visits), set(probe.visits)
     silent = torch.zeros_like(probe.visits[experts.module].output)
     without = probe.trace({probe.layer.get_submodule(experts.module): lambda *_, **__: silent})
-    return {name for name, visit in without.items() if same_values(visit.input, probe.visits[name].input)}
+    return (
+        {name for name, visit in without.items() if same_values(visit.input, probe.visits[name].input)},
+        {name for name, visit in without.items() if same_tensors(visit.output, probe.visits[name].output)},
+    )
 
 
-def _site_of(readers: list[Visit], quantized: set[str], full_size: nn.Module, experts: Experts | None) -> Site:
-    linears, routers, feeds_experts = [], [], False
-    for reader in readers:
-        module = full_size.get_submodule(reader.name)
-        if reader.name in quantized:
-            linears.append(Linear(reader.name, *module.get_parameter("weight").shape))
-        elif experts and reader.name == experts.module:
-            feeds_experts = True
-        elif reader.input is not None:
-            routers += [
-                f"{reader.name}.{leaf}"
-                for leaf, tensor in reader.module.named_parameters(recurse=False)
-                if tensor.ndim == 2 and tensor.shape[1] == reader.input.shape[1]
-            ]
+def _site_of(
+    probe: Probe, readers: list[Visit], quantized: set[str], full_size: nn.Module, experts: Experts | None
+) -> Site:
+    names = [reader.name for reader in readers]
+    linears = tuple(Linear(n, *full_size.get_parameter(f"{n}.weight").shape) for n in names if n in quantized)
+    routers = tuple(key for key in probe.matrices_reading(readers[0].input) if key.rpartition(".")[0] not in quantized)
+    feeds_experts = bool(experts and experts.module in names)
     columns = experts.hidden if experts and feeds_experts else linears[0].columns
-    return Site(readers[0].name, columns, tuple(linears), tuple(routers), feeds_experts)
+    return Site(names[0], columns, linears, routers, feeds_experts)
 
 
 def _share_a_block(earlier: Site, site: Site) -> bool:

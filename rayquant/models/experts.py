@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rayquant.errors import RayquantError
 from rayquant.models.structure import Experts
+
+_STACKS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias")}
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,22 @@ class ExpertGroup:
         bias = None if self.down_bias is None else self.down_bias[index]
         return linear(self.activations(index, inputs), self.down[index], bias)
 
+    def weighted_activations(self, index: int, inputs: Tensor, gates: Tensor) -> Tensor:
+        """As they count towards the layer's sum, for routing weights [rows, 1]."""
+        if self._weights_inputs:
+            return self.activations(index, (inputs * gates).to(inputs.dtype))
+        return self.activations(index, inputs).mul_(gates)
+
+    def weighted_outputs(self, index: int, inputs: Tensor, gates: Tensor) -> Tensor:
+        """What the expert adds to the layer's sum, in float32."""
+        if self._weights_inputs:
+            return self.outputs(index, (inputs * gates).to(inputs.dtype)).float()
+        return self.outputs(index, inputs).float() * gates
+
+    @property
+    def _weights_inputs(self) -> bool:
+        return getattr(self.module, "weights_inputs", False)
+
     def select(self, index: int) -> "ExpertGroup":
         one = slice(index, index + 1)
         biases = (None if bias is None else bias[one] for bias in (self.first_bias, self.down_bias))
@@ -99,8 +118,8 @@ def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> l
             for index, expert in enumerate(group.ids):
                 tokens, gates = call.routed_to(expert)
                 if len(tokens):
-                    outputs = group.outputs(index, call.hidden.index_select(0, tokens))
-                    total.index_add_(0, tokens, outputs.float().mul_(gates[:, None]))
+                    inputs = call.hidden.index_select(0, tokens)
+                    total.index_add_(0, tokens, group.weighted_outputs(index, inputs, gates[:, None]))
     return sums
 
 
@@ -108,6 +127,8 @@ def find_experts(layer: nn.Module) -> Experts | None:
     """The layer's module with transformers' common experts interface, if it has one."""
     for name, module in layer.named_modules():
         if "has_gate" in vars(module):
+            if others := sorted(module.state_dict().keys() - _STACKS):
+                raise RayquantError(f"its experts have more than projections and biases: {others[0]}")
             down = module.get_parameter("down_proj")
             count, hidden, width = (down.mT if module.is_transposed else down).shape
             return Experts(name, count, hidden, width, gated=bool(module.has_gate))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayquant.models.config import Config
+from rayquant.models.config import Config, setting
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.folds import fold_site, tied, touched_keys
-from rayquant.models.probe import Probe, agree, same_values
+from rayquant.models.probe import Probe, agree, same_tensors, states_agree
 from rayquant.models.structure import Experts, Fold, Site
 
 # Large enough to drive activations past the clamps that some families have, under which no fold is exact.
@@ -38,18 +38,35 @@ def _candidates(probe: Probe, site: Site, earlier: Site | None, config: Config) 
     columns = inputs.shape[1]
     for name, visit in probe.visits.items():
         weight = getattr(visit.module, "weight", None)
-        if isinstance(weight, Tensor) and weight.shape == (columns,) and same_values(visit.output, inputs):
-            yield from (Fold(name, "norm", offset) for offset in (0.0, 1.0))
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        is_norm = isinstance(weight, Tensor) and weight.ndim == 1 and isinstance(visit.output, Tensor)
+        if is_norm and torch.equal(visit.output.flatten(), inputs.flatten()) and not _has_blind_spot(probe, site):
+            repeat = columns // len(visit.module.get_parameter("weight"))
+            yield from (Fold(name, "norm", offset, repeat=repeat) for offset in (0.0, 1.0))
+    heads = _count(config, "num_attention_heads") or 1
+    kv_heads = _count(config, "num_key_value_heads") or heads
     for linear in reversed(earlier.linears if earlier else ()):
         rows = len(probe.layer.get_parameter(linear.key))
         if rows >= columns:
-            yield Fold(linear.name, "rows")
+            yield from (Fold(linear.name, "rows", power=power) for power in (1.0, 0.5))
         if heads > kv_heads and columns % heads == 0 and rows * heads >= columns * kv_heads:
             yield Fold(linear.name, "rows", kv_heads=kv_heads, repeat=heads // kv_heads)
         if rows > columns and rows % heads == columns % heads == 0:
             yield Fold(linear.name, "rows", blocks=heads)
+
+
+def _count(config: Config, name: str) -> int | None:
+    return value if isinstance(value := setting(config, name), int) else None
+
+
+def _has_blind_spot(probe: Probe, site: Site) -> bool:
+    """Whether a matrix that might read the site's input had no effect here, so that a wrong fold would pass."""
+    inputs = probe.visits[site.tap].input
+    assert inputs is not None
+    for key, tensor in probe.layer.named_parameters():
+        fits = tensor.ndim == 2 and tensor.shape[1] == inputs.shape[1]
+        if fits and not probe.is_multiplied(key) and same_tensors(probe.state({key: -tensor}), probe.state()):
+            return True
+    return False
 
 
 def _is_exact(probe: Probe, site: Site, experts: Experts | None) -> bool:
@@ -65,8 +82,7 @@ def _is_exact(probe: Probe, site: Site, experts: Experts | None) -> bool:
             module: Any = probe.layer.get_submodule(experts.module)
             key = f"{experts.module}.{'gate_up_proj' if experts.gated else 'up_proj'}"
             after[key] = tensors[key] * (scales[:, None] if module.is_transposed else scales)
-        wanted = probe.run(before)
-        return agree(probe.run(after), wanted, wanted - probe.call.args[0])
+        return states_agree(probe.state(after), probe.state(before), probe.call.args[0])
 
     plain = {key: tensors[key] for key in keys}
     if not keeps_output(plain):

@@ -29,10 +29,10 @@ def fold_site(key: str, tensor: Tensor, site: Site, scales: Tensor) -> Tensor:
         return tensor
     if fold.kind == "norm":
         offset = fold.offset if key.endswith(".weight") else 0.0
-        return (tensor + offset) / scales - offset
+        return (tensor + offset) / _distinct(fold, scales) - offset
     divisors = scales.new_ones(fold.blocks, len(tensor) // fold.blocks)
-    distinct = scales.view(fold.kv_heads, fold.repeat, -1)[:, 0].reshape(fold.blocks, -1)
-    divisors[:, -distinct.shape[1] :] = distinct
+    distinct = _distinct(fold, scales).reshape(fold.blocks, -1)
+    divisors[:, -distinct.shape[1] :] = distinct**fold.power
     return tensor / divisors.view(-1, *[1] * (tensor.ndim - 1))
 
 
@@ -53,6 +53,11 @@ def realisable(fold: Fold, scales: Tensor, norm_weight: Tensor, dtype: torch.dty
     A `1 + w` norm in bf16 would otherwise be off by 4% at a scale of 16.
     """
     gain = norm_weight.float() + fold.offset
-    stored = (gain / scales - fold.offset).to(dtype).float() + fold.offset
+    stored = (gain / _distinct(fold, scales) - fold.offset).to(dtype).float() + fold.offset
     effective = gain / stored
-    return torch.where(effective.isfinite() & (effective > 0), effective, 1.0)
+    return torch.where(effective.isfinite() & (effective > 0), effective, 1.0).repeat(fold.repeat)
+
+
+def _distinct(fold: Fold, scales: Tensor) -> Tensor:
+    """One for each of the producer's channels."""
+    return scales.view(fold.kv_heads, fold.repeat, -1)[:, 0].flatten()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rayquant.models.experts import ExpertCall
-from rayquant.models.patching import StopForward, as_rows, forwards_replaced, hidden_states
-from rayquant.models.skeleton import Call
+from rayquant.models.patching import StopForward, as_rows, attributes_set, forwards_replaced
+from rayquant.models.state import Call, hidden_states
 from rayquant.models.structure import LayerStructure
 
 
@@ -44,7 +44,7 @@ class BatchRun:
         return self._inputs[tap]
 
     def output(self, expert_sum: Tensor | None = None) -> Any:
-        """What the layer returns if its routed experts give `expert_sum`, or zero."""
+        """The state behind the layer if its routed experts give `expert_sum`, or zero."""
         return self._forward(None, expert_sum)
 
     def slim(self) -> None:
@@ -62,7 +62,7 @@ class BatchRun:
                 forward = partial(_experts_stand_in, expert_sum)
             replacements[submodule] = partial(self._visit, name, forward, name == stop)
         with forwards_replaced(replacements):
-            return module(*self.call.args, **self.call.kwargs)
+            return self.call.state(module(*self.call.args, **self.call.kwargs))
         return None
 
     def _visit(self, name: str, forward: Callable[..., Any], stop: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,8 +104,15 @@ class ShardRun:
     def expert_call(self) -> ExpertCall:
         return ExpertCall(*(joined(parts) for parts in zip(*self._expert_arguments(), strict=True)))
 
+    def expert_call_with(self, top_k: int) -> ExpertCall:
+        """What the family's own router would choose with a larger top-k. This run is left as it is."""
+        module, structure = self.layer
+        assert structure.experts
+        with attributes_set(module, structure.experts.top_k_attributes, top_k):
+            return ShardRun(self.layer, [run.call for run in self._runs]).expert_call()
+
     def outputs(self, expert_sum: Tensor | None = None) -> list[Any]:
-        """What the layer returns for each batch."""
+        """The state behind the layer for each batch."""
         if expert_sum is None:
             return [run.output() for run in self._runs]
         sums = expert_sum.split([len(hidden) for hidden, *_ in self._expert_arguments()])

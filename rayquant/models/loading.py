@@ -1,6 +1,7 @@
 """Reading one layer, some experts or the embedding from a checkpoint onto a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import attrgetter
 
 import torch
@@ -10,8 +11,10 @@ from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.tensor_files import Entry
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.layer_run import Layer
+from rayquant.models.naming import Namer
 from rayquant.models.skeleton import Skeleton, install
-from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure
+from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure, ModelNames
+from rayquant.models.tables import device_for
 
 
 class WeightReader:
@@ -23,16 +26,29 @@ class WeightReader:
     def read(self, checkpoint: Checkpoint, key: str, index: int | None = None) -> Tensor:
         return checkpoint.read(key, self.skeleton.device, self.model_dtype, index).to(self.skeleton.dtype)
 
-    def read_like(self, checkpoint: Checkpoint, key: str, blank: Tensor) -> Tensor:
-        """For any tensor of a module: a family may keep some, such as routers, in float32."""
-        exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
-        return checkpoint.read(key, self.skeleton.device, torch.float32 if exact else self.model_dtype).to(blank.dtype)
+    def tensor(self, checkpoint: Checkpoint, names: LayerNames, name: str, layer: int | None) -> Tensor:
+        """Any tensor of a layer, or of the model with no `layer`. A family may keep some in float32."""
+        whole = name if layer is None else f"{self.skeleton.layers_name}.{layer}.{name}"
+        owner = self.skeleton.model.get_submodule(whole.rpartition(".")[0])
+        blank, device = attrgetter(whole)(self.skeleton.model), device_for(owner, self.skeleton.device)
+
+        def read(key: str) -> Tensor:
+            exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
+            return checkpoint.read(key, device, torch.float32 if exact else self.model_dtype).to(blank.dtype)
+
+        if name in names.converted:
+            return self._namer.converted(names.converted[name], read)[whole]
+        key = names.keys[name]
+        is_turned = key in names.input_major and checkpoint.weights[key].encoding == "plain"
+        return read(key).T.contiguous() if is_turned else read(key)
 
     def experts(self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]) -> ExpertGroup:
+        def slices(name: str) -> Tensor:
+            matrices = (self.read(checkpoint, names.stacks[name], expert) for expert in ids)
+            return torch.stack([matrix.T if name in names.transposed else matrix for matrix in matrices])
+
         if _is_stacked(checkpoint, names, ids):
-            return ExpertGroup.from_stacks(
-                module, ids, lambda name: torch.stack([self.read(checkpoint, names.stacks[name], e) for e in ids])
-            )
+            return ExpertGroup.from_stacks(module, ids, slices)
 
         def stack(projections: Sequence[str], leaf: str) -> Tensor:
             keys = [f"{names.module(expert, projection)}.{leaf}" for expert in ids for projection in projections]
@@ -42,11 +58,14 @@ class WeightReader:
         biases = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
         return ExpertGroup(module, ids, stack(first, "weight"), stack(down, "weight"), *biases)
 
-    def outer(self, checkpoint: Checkpoint, keys: dict[str, str], without: Sequence[str]) -> dict[str, Tensor]:
-        """The tensors outside the layers, but for those of the modules `without`."""
-        model, skipped = self.skeleton.model, tuple(f"{module}." for module in without)
-        wanted = {name: key for name, key in keys.items() if not name.startswith(skipped)}
-        return {name: self.read_like(checkpoint, key, attrgetter(name)(model)) for name, key in wanted.items()}
+    def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Some of the tensors outside the layers."""
+        outside = LayerNames(names.outer, None, names.converted)
+        return {name: self.tensor(checkpoint, outside, name, None) for name in filter(wanted, names.outer)}
+
+    @cached_property
+    def _namer(self) -> Namer:
+        return Namer(self.skeleton)
 
 
 def expert_entries(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> list[Entry]:
@@ -72,10 +91,10 @@ class LoadedLayer:
 
     def follow(self, checkpoint: Checkpoint, names: LayerNames, source: Checkpoint) -> bool:
         """Returns whether a weight that we rounded was replaced, which passes under way may have gone beyond."""
-        tensors, revised = self.layer.module.state_dict(), False
+        revised = False
         for name, key in names.keys.items():
             if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
-                install(self.layer.module, {name: self.reader.read_like(checkpoint, key, tensors[name])})
+                install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
                 self._origins[name] = origin
                 revised |= before is not None and before.dtype == "I32" and before != source.weights[key].values
         return revised

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,10 +23,18 @@ def forwards_replaced(replacements: Mapping[nn.Module, Callable[..., Any]]) -> I
             del vars(module)["forward"]
 
 
-def hidden_states(value: Any) -> Tensor:
-    """The hidden states in what a layer or one of its blocks returns."""
-    states: Tensor = value[0] if isinstance(value, tuple) else value
-    return states
+@contextmanager
+def attributes_set(root: nn.Module, names: Sequence[str], value: Any) -> Iterator[None]:
+    """`names` are dotted paths from `root`."""
+    places = [(root.get_submodule(owner), leaf) for owner, _, leaf in (name.rpartition(".") for name in names)]
+    before = [getattr(*place) for place in places]
+    for place in places:
+        setattr(*place, value)
+    try:
+        yield
+    finally:
+        for place, old in zip(places, before, strict=True):
+            setattr(*place, old)
 
 
 def as_rows(tensor: Tensor) -> Tensor:

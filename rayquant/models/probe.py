@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rayquant.models.patching import as_rows, forwards_replaced, hidden_states
-from rayquant.models.skeleton import Call, installed
+from rayquant.models.patching import as_rows, forwards_replaced
+from rayquant.models.product_watch import ProductWatch
+from rayquant.models.skeleton import installed
+from rayquant.models.state import Call, hidden_states, tensors_in
 
 # Exact transforms move float32 outputs by about 1e-6, and wrong ones by 1e-2 or more.
 TOLERANCE = 1e-4
@@ -24,6 +26,12 @@ class Visit:
     module: nn.Module
     input: Tensor | None
     output: Any = None
+    versions: tuple[int, ...] = ()
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether nothing has written into the output since."""
+        return self.versions == _versions(self.output)
 
 
 class Probe:
@@ -31,7 +39,15 @@ class Probe:
         self.layer, self.call = layer, call
         self.visits = self.trace()
         """The modules that run exactly once, in the order that they start."""
-        self.output = self.run()
+        with ProductWatch(layer) as self._products:
+            self.output = self.run()
+
+    def matrices_reading(self, inputs: Tensor | None) -> list[str]:
+        """The keys of those that multiply these values, and no others."""
+        return [key for key, seen in self._products.inputs.items() if all(same_values(one, inputs) for one in seen)]
+
+    def is_multiplied(self, key: str) -> bool:
+        return key in self._products.inputs
 
     def trace(self, stand_ins: Mapping[nn.Module, Callable[..., Any]] | None = None) -> dict[str, Visit]:
         visits: list[Visit] = []
@@ -42,6 +58,7 @@ class Probe:
             visit = Visit(name, module, as_rows(first).clone() if first is not None and is_input else None)
             visits.append(visit)
             visit.output = forward(*args, **kwargs)
+            visit.versions = _versions(visit.output)
             return visit.output
 
         watchers = {
@@ -56,8 +73,30 @@ class Probe:
 
     def run(self, changes: Mapping[str, Tensor] | None = None) -> Tensor:
         """The layer's hidden states, with some of its tensors changed for this pass."""
+        return hidden_states(self.state(changes))
+
+    def state(self, changes: Mapping[str, Tensor] | None = None) -> Any:
+        call = self.call
         with installed(self.layer, changes or {}):
-            return hidden_states(self.layer(self.call.args[0].clone(), *self.call.args[1:], **self.call.kwargs))
+            return call.state(self.layer(call.args[0].clone(), *call.args[1:], **call.kwargs))
+
+
+def _versions(output: Any) -> tuple[int, ...]:
+    return tuple(tensor._version for tensor in tensors_in(output))
+
+
+def same_tensors(left: Any, right: Any) -> bool:
+    """Whether two nests of tensors hold exactly the same."""
+    return all(torch.equal(*pair) for pair in zip(tensors_in(left), tensors_in(right), strict=True))
+
+
+def states_agree(found: Any, wanted: Any, before: Tensor) -> bool:
+    """The hidden states are judged by what the layer added to those `before` it, and all else by its own size."""
+    (hidden, twin), *others = zip(tensors_in(found), tensors_in(wanted), strict=True)
+    added = twin - before if twin.shape == before.shape else twin
+    return agree(hidden, twin, added) and all(
+        torch.equal(left, right) or (left.is_floating_point() and agree(left, right)) for left, right in others
+    )
 
 
 def same_values(left: Any, right: Tensor | None) -> bool:

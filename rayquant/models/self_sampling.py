@@ -46,11 +46,9 @@ def sample_rows(
     rows = [list(opening[:shared]) for opening in openings]
     forced = [deque(opening[shared:]) for opening in openings]
     turns = [0] * len(rows)
-    ids, cache = torch.tensor(rows), None
+    ids, cache, device = torch.tensor(rows), None, model.get_output_embeddings().weight.device
     while len(rows[0]) < length:
-        output = model(
-            input_ids=ids.to(model.get_input_embeddings().weight.device), cache=cache, use_cache=True, logits_to_keep=1
-        )
+        output = model(input_ids=ids.to(device), cache=cache, use_cache=True, logits_to_keep=1)
         cache = output.cache
         for index, token in enumerate(_draw(output.logits[:, -1], random)):
             if not forced[index] and token in script.endings:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -12,35 +12,42 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rayquant.errors import RayquantError, first_line
+from rayquant.models.adapters import adapt
 from rayquant.models.config import Config
-from rayquant.models.patching import StopForward, forwards_replaced, hidden_states
+from rayquant.models.patching import StopForward, forwards_replaced
+from rayquant.models.remote_code import model_class_of
+from rayquant.models.state import Call, hidden_states, returned_in
+from rayquant.models.tables import bridge_tables, device_for
 
-
-class Call(NamedTuple):
-    """A layer's arguments. The hidden states come first."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+StandIns = Mapping[nn.Module, Callable[..., Any]]
 
 
 class Skeleton:
-    def __init__(self, config: Config, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+    def __init__(self, config: Config, dtype: torch.dtype, device: torch.device, reads_embedding: bool = False) -> None:
+        """With `reads_embedding` its weights must be installed, for a family whose later layers are given it too."""
+        self.dtype, self.device, self.reads_embedding = dtype, device, reads_embedding
         self.model = _build(copy.deepcopy(config), dtype)
         self.text_config = self.model.config.get_text_config()
-        self.layers_name, self.layers = _find_layers(self.model, self.text_config.num_hidden_layers)
-        self.decoder_name = self.layers_name.rpartition(".")[0]
-        self.decoder = self.model.get_submodule(self.decoder_name)
+        self.layers_name, self.layers = _find_layers(self.model)
+        adapt(self.layers)
+        bridge_tables(self.model.eval().requires_grad_(False), device)
         self.embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         names = {module: name for name, module in self.model.named_modules()}
+        if self.embedding not in names or self.head not in names:
+            raise RayquantError(f"The architecture {config.model_type} has no single token embedding and head.")
         self.embedding_name, self.head_name = names[self.embedding], names[self.head]
-        self._make_buffers(self.decoder, skip=self.layers)
+        decoder_name = self.layers_name.rpartition(".")[0]
+        decoder = self.model.get_submodule(decoder_name)
+        self._initialiser = decoder if isinstance(decoder, PreTrainedModel) else self.model
+        # Of a wrapper, the towers for images and sound are left out.
+        self._text_name = "" if self.text_config is self.model.config else decoder_name
+        self._make_buffers(self.model.get_submodule(self._text_name), skip=self.layers)
 
     def outer_names(self) -> list[str]:
         """The tensors outside the layers that text passes through."""
-        inside = self.decoder.state_dict(prefix=f"{self.decoder_name}.")
-        head = self.head.state_dict(prefix=f"{self.head_name}.")
-        return [name for name in inside | head if not name.startswith(f"{self.layers_name}.")]
+        inside = (f"{self._text_name}.".lstrip("."), f"{self.head_name}.", f"{self.embedding_name}.")
+        names = (name for name in self.model.state_dict() if name.startswith(inside))
+        return [name for name in names if not name.startswith(f"{self.layers_name}.")]
 
     def blank_layer(self, index: int) -> nn.Module:
         """A copy of a layer for weights to be put in, while the skeleton's own stays empty."""
@@ -51,32 +58,34 @@ class Skeleton:
 
     def embed(self, ids: Tensor) -> Tensor:
         """What the first layer is given. Needs the embedding's weights."""
-        states: Tensor = self._intercept(0, ids, {}).args[0]
+        states: Tensor = self._intercept(0, ids, {})[0][0]
         return states
 
     def call(self, index: int, ids: Tensor, previous: Any) -> Call:
-        """Layer `index`'s arguments, given all that the layer before returned (for the first: the embeddings)."""
-        call = self._intercept(index, ids, self._stand_ins(index, previous))
-        return call if index else Call((previous, *call.args[1:]), call.kwargs)
+        """Layer `index`'s arguments, given the state behind the layer before (for the first: the embeddings)."""
+        args, kwargs = self._intercept(index, ids, self._stand_ins(index, previous))
+        return Call.following(previous, args if index else (previous, *args[1:]), kwargs)
 
-    def logits(self, ids: Tensor, last: Any) -> Tensor:
-        """The model's output, given what its last layer returned. Needs the head's weights."""
-        with forwards_replaced(self._stand_ins(len(self.layers), last)):
+    def logits(self, ids: Tensor, last: Any, span: tuple[slice, ...] = ()) -> Tensor:
+        """The model's output at some rows and positions, given the last layer's state. Needs the head's weights."""
+        project = self.head.forward
+        stand_ins = {**self._stand_ins(len(self.layers), last), self.head: lambda states: project(states[span])}
+        with forwards_replaced(stand_ins):
             logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
         return logits
 
-    def _stand_ins(self, index: int, previous: Any) -> dict[nn.Module, Callable[..., Any]]:
+    def _stand_ins(self, index: int, previous: Any) -> StandIns:
         def no_embedding(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return hidden_states(previous).new_zeros(*ids.shape, self.embedding.weight.shape[1])
+            return hidden_states(previous).new_zeros(*ids.shape, self.embedding.weight.shape[1], dtype=self.dtype)
 
-        done = dict.fromkeys(list(self.layers)[:index], lambda *_, **__: previous)
-        return {self.embedding: no_embedding, **done}
+        done = dict.fromkeys(list(self.layers)[:index], lambda *_, **__: returned_in(previous))
+        return done if self.reads_embedding else {self.embedding: no_embedding, **done}
 
-    def _intercept(self, index: int, ids: Tensor, stand_ins: Mapping[nn.Module, Callable[..., Any]]) -> Call:
+    def _intercept(self, index: int, ids: Tensor, stand_ins: StandIns) -> tuple[tuple[Any, ...], dict[str, Any]]:
         calls = []
 
         def record(*args: Any, **kwargs: Any) -> None:
-            calls.append(Call(args or (kwargs.pop("hidden_states"),), kwargs))
+            calls.append((args or (kwargs.pop("hidden_states"),), kwargs))
             raise StopForward
 
         with forwards_replaced({**stand_ins, self.layers[index]: record}):
@@ -86,7 +95,6 @@ class Skeleton:
     def _make_buffers(self, root: nn.Module, skip: nn.Module | None = None) -> None:
         """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
         skipped = set(skip.modules()) if skip is not None else set()
-        owner = self.decoder if isinstance(self.decoder, PreTrainedModel) else self.model
         for module in root.modules():
             buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
             if module in skipped or not buffers:
@@ -95,8 +103,8 @@ class Skeleton:
                 if buffer is not None:
                     # NaN exposes a buffer that the family's initialisation leaves out.
                     blank = torch.nan if buffer.is_floating_point() else 0
-                    module._buffers[name] = torch.full_like(buffer, blank, device=self.device)
-            owner._init_weights(module)
+                    module._buffers[name] = torch.full_like(buffer, blank, device=device_for(module, self.device))
+            self._initialiser._init_weights(module)
 
 
 def install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
@@ -122,22 +130,27 @@ def installed(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None
 
 
 def _build(config: Config, dtype: torch.dtype) -> Any:
+    if config.is_encoder_decoder:
+        raise RayquantError(f"This {config.model_type} model has an encoder, and only decoders are supported.")
     # A wrapper's own class has the names that its checkpoint uses; the causal LM may be the text model alone.
-    wrapped = config.get_text_config() is not config
-    factory = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    wrapper = transformers.AutoModelForImageTextToText
+    is_wrapper = config.get_text_config() is not config and type(config) in wrapper._model_mapping
     try:
         with torch.device("meta"):
-            model = factory.from_config(config, dtype=dtype, trust_remote_code=False)
+            if own := model_class_of(config):
+                return own._from_config(config, dtype=dtype)
+            factory = wrapper if is_wrapper else transformers.AutoModelForCausalLM
+            return factory.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
         raise RayquantError(
             f"The architecture {config.model_type} cannot be built as a causal language model ({first_line(error)})."
         ) from None
-    return model.eval().requires_grad_(False)
 
 
-def _find_layers(model: Any, count: int) -> tuple[str, nn.ModuleList]:
+def _find_layers(model: Any) -> tuple[str, nn.ModuleList]:
+    """The decoder's list with the most weights."""
     inside = set(model.get_decoder().modules())
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count and module in inside:
-            return name, module
-    raise RayquantError(f"The architecture {model.config.model_type} has no list of {count} decoder layers.")
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    if not (lists := [pair for pair in lists if pair[1] in inside and len(pair[1])] or lists):
+        raise RayquantError(f"The architecture {model.config.model_type} has no list of decoder layers.")
+    return max(lists, key=lambda pair: sum(tensor.numel() for tensor in pair[1].parameters()))

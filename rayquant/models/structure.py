@@ -1,6 +1,6 @@
 """What a decoder layer is made of, as plain data. Names are relative to the layer, as transformers holds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -27,7 +27,12 @@ class Fold:
     """A linear's rows form this many equal blocks, and `x` comes from the end of each."""
     kv_heads: int = 1
     repeat: int = 1
-    """Under grouped-query attention each of `kv_heads` runs of rows feeds this many heads, which share its scales."""
+    """Under grouped-query attention each of `kv_heads` runs of rows feeds this many heads, which share its scales.
+
+    A norm that all heads share is one such run.
+    """
+    power: float = 1.0
+    """A linear's rows are divided by this power of `s`: a half ahead of a squared ReLU."""
 
     @property
     def keys(self) -> tuple[str, str]:
@@ -87,6 +92,8 @@ class Experts:
     """Whether scales on down's columns fold into up's rows."""
     residual_gain: float | None = None
     """What their sum is multiplied by on its way to the layer's output, if it gets there so plainly."""
+    top_k_attributes: tuple[str, ...] = ()
+    """What to set for the router to choose more experts, if it can be made to."""
 
 
 @dataclass(frozen=True)
@@ -97,9 +104,11 @@ class LayerStructure:
     reusable: tuple[str, ...]
     """Modules that run once a pass and hold no experts, whose outputs a later pass can reuse."""
     skipped: tuple[str, ...] = ()
-    """Linears other than routers that stay float, because calibration cannot observe their input."""
+    """Linears other than routers that stay float, because calibration cannot observe them or a loader converts them."""
     hidden: int = 0
     """The values that a token brings into the layer."""
+    reads_embedding: bool = False
+    """Whether the layer's arguments follow from the token embeddings too, and not just from the layer before."""
 
     @property
     def linears(self) -> list[Linear]:
@@ -121,6 +130,8 @@ class ExpertNames:
     """Gate if there is one, up, and down."""
     stacks: dict[str, str]
     """Parameter name to key on disk, where the checkpoint stacks its experts."""
+    transposed: tuple[str, ...] = ()
+    """The stacks whose last two axes are stored the other way round."""
 
     def module(self, expert: int, projection: str) -> str:
         return f"{self.prefix}.{expert}.{projection}"
@@ -133,6 +144,10 @@ class LayerNames:
     keys: dict[str, str]
     """Name in the layer to key on disk, for all but the routed experts."""
     experts: ExpertNames | None
+    converted: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """All the keys of a tensor that transformers merges, splits or permutes as it loads. Those are never rewritten."""
+    input_major: tuple[str, ...] = ()
+    """Keys of the linears that are stored as [in, out] while they are float."""
 
     def module(self, linear: Linear) -> str:
         return self.keys[linear.key].removesuffix(".weight")
@@ -143,3 +158,5 @@ class ModelNames:
     outer: dict[str, str]
     """Name in the model to key on disk, for the embedding, the final norm and the head."""
     layers: tuple[LayerNames, ...]
+    converted: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """As a layer's, for what is outside them."""

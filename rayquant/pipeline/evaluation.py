@@ -36,7 +36,7 @@ def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Po
     original = StoredModel(source.folder, source.entries, source.quantization, facts.names)
     ours = StoredModel(candidate.folder, candidate.entries, candidate.quantization, names)
     name = source.name_with(candidate.name_with())
-    pool.assign(Assignment(plan, source.config, original, ours, candidate.folder, "config.json", name))
+    pool.assign(Assignment(plan, source.config, original, ours, candidate.folder, "config.json", name, source.trusted))
     return drive(pool, lambda tasks: _compare(tasks, plan, rows))
 
 

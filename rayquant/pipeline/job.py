@@ -43,7 +43,16 @@ class Job:
             source = StoredModel(self.source.folder, self.source.entries, self.source.quantization, plan.names)
             name = self.source.name_with(self.work.folder)
             pool.assign(
-                Assignment(plan, self.source.config, source, None, self.work.folder, self.work.lease.name, name)
+                Assignment(
+                    plan,
+                    self.source.config,
+                    source,
+                    None,
+                    self.work.folder,
+                    self.work.lease.name,
+                    name,
+                    self.source.trusted,
+                )
             )
             commits = self._recover(pool, plan)
             if (end := self._early_end(len(commits))) is not None:

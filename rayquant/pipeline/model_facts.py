@@ -15,7 +15,7 @@ from rayquant.formats.encodings import check_readable
 from rayquant.formats.tensor_files import DTYPES
 from rayquant.models.config import context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
-from rayquant.models.naming import Namer, projection_shapes
+from rayquant.models.naming import Namer, projection_shapes, without_converted
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import LayerStructure, ModelNames
 from rayquant.pipeline.source import Source
@@ -58,11 +58,12 @@ class ModelFacts:
 
     @classmethod
     def of(cls, source: Source) -> "ModelFacts":
-        config, checkpoint = load_config(source.folder, source.config), checkpoint_of(source)
+        config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
         dtype = _dtype(source, str(config.dtype).removeprefix("torch."))
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
-        return cls(dtype, tuple(layers), namer.match(checkpoint, layers), namer, checkpoint)
+        names = namer.match(checkpoint, layers)
+        return cls(dtype, tuple(map(without_converted, layers, names.layers)), names, namer, checkpoint)
 
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
@@ -143,7 +144,8 @@ def checkpoint_of(source: Source) -> Checkpoint:
 
 def vocabulary_of(source: Source) -> Vocabulary:
     """The tokenizer is loaded only if there is text to encode."""
-    config, tokenizer = load_config(source.folder, source.config), cache(partial(load_tokenizer, source.folder))
+    config = load_config(source.folder, source.config, source.trusted)
+    tokenizer = cache(partial(load_tokenizer, source.folder, source.trusted))
     return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
 
 

@@ -49,7 +49,7 @@ class Request:
     def checked(cls, model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings) -> "Request":
         check_data(settings)
         destination, work = folders_for(model, out, settings)
-        source = Source.open(model, download=downloads(settings))
+        source = Source.open(model, downloads(settings), settings.trust_remote_code)
         identity = Identity(
             settings=settings.model_dump(mode="json", include=set(ResultSettings.model_fields)),
             source=source.fingerprints,

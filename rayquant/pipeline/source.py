@@ -33,9 +33,11 @@ class Source:
     entries: dict[str, Entry]
     fingerprints: dict[str, str]
     """By file name. Nobody hashes 700 GB to resume, so weights are known by revision, or by header, size and time."""
+    trusted: bool = False
+    """Whether code that comes with it may run."""
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str], download: bool) -> "Source":
+    def open(cls, model: str | os.PathLike[str], download: bool, trusted: bool = False) -> "Source":
         """A folder, or a model on the Hugging Face hub. Without `download`, that is read in ranges as it is needed."""
         folder, revision = Folder.at(model), None
         if folder.is_file():
@@ -49,7 +51,7 @@ class Source:
             by_file.setdefault(entry.file, {})[key] = entry
         for name, held in by_file.items():
             fingerprints[name] = revision or _digest(encode_header(held) + _stamp(folder, name))
-        return cls(folder, config, entries, fingerprints)
+        return cls(folder, config, entries, fingerprints, trusted)
 
     @property
     def quantization(self) -> dict[str, Any] | None:

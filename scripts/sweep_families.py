@@ -1,0 +1,94 @@
+"""Try every causal language model family of transformers, and print the table of docs/models.md.
+
+python scripts/sweep_families.py results.json            sweeps the families that the file lacks
+python scripts/sweep_families.py results.json gpt2 opt   sweeps these again
+"""
+
+import json
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import tiny
+import torch
+import transformers
+from family_checks import Family
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rayquant import RayquantError
+from rayquant.errors import first_line
+from rayquant.models.discovery import discover
+from rayquant.models.skeleton import Skeleton
+
+WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
+MOST_TINY_WEIGHTS = 30_000_000
+
+
+def try_tiny(family: str, folder: Path) -> dict[str, str]:
+    try:
+        config = tiny.config_of(family)
+        with torch.device("meta"):
+            if tiny.factory_for(config).from_config(config).num_parameters() > MOST_TINY_WEIGHTS:
+                return {"result": "untested", "note": "the sweep's sizes leave it too large"}
+        subject = Family.made(family, folder)
+    # Nothing of rayquant has run yet.
+    except Exception as error:
+        return {"result": "untested", "note": "the sweep's sizes give no model that runs", "detail": repr(error)}
+    try:
+        layers = subject.check_transforms("refined")
+        subject.check_accounts("awq")
+    except RayquantError as error:
+        has_begun = (folder / "unrounded-refined").exists()
+        return {"result": "stops" if has_begun else "refused", "note": reason_in(error)}
+    except AssertionError as error:
+        return {"result": "WRONG", "note": first_line(error)}
+    except Exception as error:
+        return {"result": "crashes", "note": first_line(error)}
+    sites = [site for layer in layers for site in layer.sites]
+    folds = [bool(site.fold) for site in sites] + [layer.experts.folds for layer in layers if layer.experts]
+    floats = sorted({name.rpartition(".")[2] for layer in layers for name in layer.skipped})
+    note = f"float: {', '.join(floats)}" if floats else ""
+    return {"result": "passes", "folds": f"{sum(folds)} of {len(folds)}", "note": note}
+
+
+def try_full_size(family: str) -> dict[str, str]:
+    """The check that precedes a job, on the family's default config."""
+    try:
+        discover(Skeleton(transformers.AutoConfig.for_model(family), torch.bfloat16, torch.device("cpu")))
+    except RayquantError as error:
+        return {"full_size": "refused", "full_size_note": reason_in(error)}
+    return {"full_size": "accepted"}
+
+
+def reason_in(error: RayquantError) -> str:
+    return str(error).rpartition("not supported: ")[2].removeprefix("on a small copy of it, ").rstrip(".")
+
+
+def table(results: dict[str, dict[str, str]]) -> str:
+    lines = ["| Family | Tiny model | Folds | Default config | Notes |", "|---|---|---|---|---|"]
+    for family, row in sorted(results.items()):
+        cells = family, row["result"], row.get("folds", ""), row.get("full_size", ""), row["note"].replace("|", "/")
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main(file: Path, chosen: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    results = json.loads(file.read_text()) if file.exists() else {}
+    for family in chosen or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS} - results.keys()):
+        with tempfile.TemporaryDirectory() as folder:
+            row = try_tiny(family, Path(folder))
+        results[family] = row | (try_full_size(family) if row["result"] == "passes" else {})
+        print(family, results[family], file=sys.stderr, flush=True)
+        file.write_text(json.dumps(results, indent=1))
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,66 @@
+"""Jobs with the real driver and the real tasks, but one worker in this process instead of Ray's actors."""
+
+import asyncio
+import copy
+import time
+from collections import namedtuple
+from contextlib import contextmanager
+
+import torch
+
+from rayquant.actors.device import private_cluster
+from rayquant.actors.messages import Result, Stored, Usage
+from rayquant.actors.worker import Worker
+from rayquant.pipeline.job import Job
+from rayquant.pipeline.request import Request
+from rayquant.settings import Settings, parse
+
+Done = namedtuple("Done", "planner summary worker")
+
+
+class Held(Stored):
+    def get(self):
+        """A copy, as the object store gives."""
+        return copy.deepcopy(self.reference)
+
+
+class InProcessPool:
+    def __init__(self, settings):
+        self.settings, self.listener, self.worker = settings, None, None
+
+    def count(self, role):
+        return 1
+
+    def cluster(self):
+        return private_cluster(self.settings)
+
+    def assign(self, assignment):
+        self.worker = Worker(assignment, torch.device("cpu"))
+
+    def wait(self, job):
+        return asyncio.run(job)
+
+    async def run(self, order):
+        with torch.no_grad():
+            self.worker.begin_task(0, None)
+            receipt, payloads = order.task(self.worker, *order.arguments)
+            held = tuple(Held(copy.deepcopy(payload), 0, "") for payload in payloads)
+        assert len(held) == order.payloads
+        return Result(receipt, held, Usage(0, 0, 0, 0), 0)
+
+
+@contextmanager
+def job_done(model, out, **settings):
+    """Gives the job and its summary, and the worker, which can take further tasks."""
+    chosen = parse(Settings, {"threads": 1, "workers": 1, "device": "cpu"} | settings)
+    job, pool = Job(Request.checked(model, out, chosen), lambda event: None, time.monotonic()), InProcessPool(chosen)
+    try:
+        yield Done(job.planner, job.run(pool), pool.worker)
+    finally:
+        if pool.worker:
+            pool.worker.reader.close()
+
+
+def quantize(model, out, **settings):
+    with job_done(model, out, **settings) as done:
+        return done
