@@ -64,6 +64,10 @@ Event = Notice | Started | Stage | LayerDone | TaskDone
 Listener = Callable[[Event], None]
 
 
+LEFT_FLOAT = "left float"
+"""How the `fallback` of a starved expert that is not quantized begins."""
+
+
 @dataclass(frozen=True)
 class LinearRecord:
     """One row of the report."""

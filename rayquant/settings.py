@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rayquant.calibration.sources import Sources
 from rayquant.errors import RayquantError, first_line
-from rayquant.rules import PRESETS, Bits, GroupSize, Rule
+from rayquant.rules import PRESETS, Bits, GroupSize, Rule, from_digits
 
 GROUP_SIZES = range(128, 0, -16)
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
@@ -34,6 +34,13 @@ def _from_percent(value: Any) -> Any:
     if not 0 <= (share := float(value.removesuffix("%")) / 100) < 1:
         raise ValueError("a share should be at least 0% and under 100%")
     return share
+
+
+def _from_top_k(value: Any) -> Any:
+    top_k = from_digits(value)
+    if top_k not in (None, "all") and not (type(top_k) is int and top_k > 0):
+        raise ValueError("it should be a number of experts, or 'all'")
+    return top_k
 
 
 Location = Annotated[str | None, BeforeValidator(_from_path)]
@@ -154,8 +161,18 @@ class ResultSettings(BaseModel):
     min_expert_tokens: Annotated[float, BeforeValidator(_from_percent)] = Field(
         32,
         ge=0,
-        description="An expert that gets fewer calibration tokens is rounded plainly by gptq and awq. "
+        description="An expert that gets fewer calibration tokens is starved. "
         "A count, or a share of all tokens such as 0.5% or 0.005.",
+    )
+    starved_experts: Literal["round", "float", "fail"] = Field(
+        "round",
+        description="Round a starved expert (plainly under gptq and awq), leave it float, or end the job. "
+        "Only GPTQModel loads a mix, in the gptq format.",
+    )
+    calibration_top_k: Annotated[int | str | None, BeforeValidator(_from_top_k)] = Field(
+        None,
+        description="Calibrate this many experts on each token, or 'all'. By default those that the model chooses. "
+        "The activations passed on keep the model's own routing.",
     )
     max_expert_tokens: int = Field(
         32768, ge=1, description="An expert that gets more calibration tokens is solved on an even sample of this many."

@@ -64,13 +64,16 @@ class Family:
         assert sum(map(torch.numel, after.values())) == sum(map(torch.numel, before.values())), "weights are lost"
         assert all(ROUTED.search(key) for key in after.keys() - before.keys()), "tensors are renamed"
         self._check_floats_are_declared(out, {row["module"] for row in report})
+        self.check_divergence(out, done.summary.report.scores.kl)
+        return done
+
+    def check_divergence(self, out, claimed):
         wanted, found = (
             logits[:, :-1].float().log_softmax(-1)
             for logits in (self.logits, self.logits_of(float_model(out, **self.options)))
         )
-        kl, claimed = float((wanted.exp() * (wanted - found)).sum(-1).mean()), done.summary.report.scores.kl
+        kl = float((wanted.exp() * (wanted - found)).sum(-1).mean())
         assert abs(kl - claimed) <= 0.15 * kl + 2e-5, f"the job measured a KL of {claimed:.3g}, and it is {kl:.3g}"
-        return done
 
     def _check_floats_are_declared(self, out, rounded):
         ignored = config_of(out)["quantization_config"]["ignore"]

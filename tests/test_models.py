@@ -12,8 +12,7 @@ from rayquant.models.structure import Fold, Linear, Residual, Site
 
 
 def skeleton_of(family, **overrides):
-    config = transformers.AutoConfig.for_model(family, **tiny.COMMON | tiny.FAMILIES.get(family, {}) | overrides)
-    return Skeleton(config, torch.float32, torch.device("cpu"))
+    return Skeleton(tiny.config_of(family, **overrides), torch.float32, torch.device("cpu"))
 
 
 def sites_of(family, layer=-1):
@@ -67,7 +66,7 @@ def test_a_full_size_config_is_probed_without_its_weights():
     assert all(site.fold for site in layers[-1].sites)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("llama4_text", "holds experts"), ("gpt2", "no torch.nn.Linear")])
+@pytest.mark.parametrize(("family", "reason"), [("jetmoe", "holds experts"), ("bart", "has an encoder")])
 def test_families_that_would_be_skipped_in_silence_are_refused(family, reason):
     with pytest.raises(RayquantError, match=reason):
         discover(skeleton_of(family))

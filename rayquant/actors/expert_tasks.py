@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams, OurStream, SourceStream
 from rayquant.actors.messages import GroupInputs, Outcome, Solved, Weights
-from rayquant.actors.rounding import Matrix, PartBuilder, Piece, is_starved, problem_of
+from rayquant.actors.rounding import Matrix, PartBuilder, Piece, check_is_fed, gets_no_solver, problem_of, stays_float
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
@@ -24,6 +24,8 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
     treatment = worker.plan.expert_treatment(layer)
     assert treatment
     firsts, downs = _matrices(worker, layer, inputs)
+    for matrix in downs:
+        check_is_fed(worker, matrix)
     input_scales = inputs.scales.get() if inputs.scales else None
     calibration = _calibration(worker, source, inputs, input_scales)
     down_scales = _down_scales(worker, layer, treatment, source, calibration, downs)
@@ -40,6 +42,8 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
     ):
         held_out = inputs.held_out.get()
         for index, pair in enumerate(zip(firsts, downs, strict=True)):
+            if stays_float(worker, pair[0]):
+                continue
             start = first.packed[index], down.packed[index]
             trained = train_expert(worker, calibration, held_out, group, index, start, treatment.scheme)
             for matrix, weight in zip(pair, trained, strict=True):
@@ -88,5 +92,5 @@ def _down_scales(
     if not (experts and experts.folds and search and isinstance(calibration, SourceStream | BothStreams)):
         return torch.ones_like(source.down[:, 0], dtype=torch.float32)
     scales = search(problem_of(worker, treatment, source.down.float(), calibration.unscaled_down), lambda s: s)
-    scales[torch.tensor([is_starved(worker, matrix) for matrix in downs])] = 1
+    scales[torch.tensor([gets_no_solver(worker, matrix) for matrix in downs])] = 1
     return scales

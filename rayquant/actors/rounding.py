@@ -11,7 +11,7 @@ from rayquant.actors.messages import Outcome, Solved, layer_folder
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
-from rayquant.events import LinearRecord
+from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.checkpoint import is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantized import Quantized
@@ -70,18 +70,23 @@ class PartBuilder:
         feeds_softmax: Tensor | None = None,
     ) -> Rounded:
         """Round `weight` [B, N, K]."""
-        worker, solution = self.worker, None
+        worker, solution, given = self.worker, None, weight
         if (refit := METHODS[treatment.method].refit) and statistics:
             weight = refit(weight, statistics)
         if worker.recipe.rounding:
             solution = self._solve(matrices, weight, statistics, treatment, feeds_softmax)
         values = solution.weight.dequantize(worker.model_dtype) if solution else weight.to(worker.model_dtype)
+        for index, matrix in enumerate(matrices):
+            if solution and stays_float(worker, matrix):
+                values[index] = weight[index] = given[index]
+                solution.fallbacks[index] = f"{LEFT_FLOAT}: {_hunger(worker, matrix)}"
         gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
         errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
         layer = len(worker.plan.layers) if self.layer is None else self.layer
         for index, matrix in enumerate(matrices):
+            stored = solution.weight if solution and not stays_float(worker, matrix) else values
             for (module, rows), error in zip(matrix.row_ranges(), errors, strict=True):
-                self.add(Piece(module, (solution.weight if solution else values)[index, rows], treatment.scheme))
+                self.add(Piece(module, stored[index, rows], treatment.scheme))
                 fallback = solution.fallbacks[index] if solution else ""
                 self.records.append(
                     LinearRecord(layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallback)
@@ -118,14 +123,14 @@ class PartBuilder:
         treatment: Treatment,
         feeds_softmax: Tensor | None,
     ) -> Solution:
-        recipe, solve = self.worker.recipe, METHODS[treatment.method].solve
+        solve = METHODS[treatment.method].solve
         if solve is None or statistics is None:
             return Solution(round_plainly(weight, treatment.scheme), [""] * len(weight))
         solution = solve(problem_of(self.worker, treatment, weight, statistics, feeds_softmax))
         for index, matrix in enumerate(matrices):
-            if is_starved(self.worker, matrix):
+            if gets_no_solver(self.worker, matrix):
                 solution.weight.put(index, round_plainly(weight[index], treatment.scheme))
-                solution.fallbacks[index] = f"plain rounding: {matrix.tokens} tokens, under {recipe.min_expert_tokens}"
+                solution.fallbacks[index] = f"plain rounding: {_hunger(self.worker, matrix)}"
         return solution
 
 
@@ -136,7 +141,27 @@ def problem_of(
     return Problem(weight, statistics, treatment.scheme, worker.recipe.damping, feeds_softmax, *switches)
 
 
-def is_starved(worker: Worker, matrix: Matrix) -> bool:
+def check_is_fed(worker: Worker, matrix: Matrix) -> None:
+    if worker.recipe.starved_experts == "fail" and _is_starved(worker, matrix):
+        raise RayquantError(
+            f"expert {matrix.expert} is starved, with {_hunger(worker, matrix)}; "
+            "start anew with more varied data, a larger --calibration-top-k, or --starved-experts round."
+        )
+
+
+def stays_float(worker: Worker, matrix: Matrix) -> bool:
+    return worker.recipe.starved_experts == "float" and _is_starved(worker, matrix)
+
+
+def gets_no_solver(worker: Worker, matrix: Matrix) -> bool:
     """With both streams, an expert has the layer's pooled statistics to go by, however few its own tokens."""
-    has_prior = worker.method.calibrates_on == "both"
-    return matrix.expert is not None and not has_prior and matrix.tokens < worker.recipe.min_expert_tokens
+    return stays_float(worker, matrix) or (worker.method.calibrates_on != "both" and _is_starved(worker, matrix))
+
+
+def _is_starved(worker: Worker, matrix: Matrix) -> bool:
+    is_counted = matrix.expert is not None and worker.method.calibrates_on != "nothing"
+    return is_counted and matrix.tokens < worker.recipe.min_expert_tokens
+
+
+def _hunger(worker: Worker, matrix: Matrix) -> str:
+    return f"{matrix.tokens} tokens, under {worker.recipe.min_expert_tokens}"

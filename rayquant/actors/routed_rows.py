@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rayquant.actors.calibration_routing import Routing
 from rayquant.methods.sampling import spread_indices
-from rayquant.models.experts import ExpertCall
 from rayquant.models.layer_run import joined
 
 ANY_EXPERT = -1
@@ -38,22 +38,22 @@ class RoutedRows:
     slot_gates: Tensor
 
     @classmethod
-    def routed(cls, call: ExpertCall, extras: Sequence[Tensor], group: range, cap: int) -> "RoutedRows":
+    def routed(cls, routing: Routing, extras: Sequence[Tensor], group: range, cap: int) -> "RoutedRows":
         """At most `cap` tokens for each expert."""
         tokens, experts, gates = [], [], []
         for expert in group:
-            routed, weights = call.routed_to(expert)
-            kept = spread_indices(len(routed), cap, routed.device)
-            tokens.append(routed[kept])
+            kept, weights = routing.sample(expert, cap)
+            tokens.append(kept)
             experts.append(torch.full_like(kept, expert))
-            gates.append(weights[kept])
+            gates.append(weights)
         distinct, slot_tokens = torch.cat(tokens).unique(return_inverse=True)
-        matrices = tuple(matrix.index_select(0, distinct) for matrix in (call.hidden, *extras))
+        matrices = tuple(matrix.index_select(0, distinct) for matrix in (routing.own.hidden, *extras))
         return cls(matrices, slot_tokens, torch.cat(experts), torch.cat(gates))
 
     @classmethod
-    def unrouted(cls, call: ExpertCall, extras: Sequence[Tensor], count: int) -> "RoutedRows":
+    def unrouted(cls, routing: Routing, extras: Sequence[Tensor], count: int) -> "RoutedRows":
         """Tokens for `ANY_EXPERT`, each with a typical routing weight."""
+        call = routing.own
         tokens = spread_indices(len(call.hidden), count, call.hidden.device)
         matrices = tuple(matrix.index_select(0, tokens) for matrix in (call.hidden, *extras[:1]))
         slots, gate = torch.arange(len(tokens), device=tokens.device), call.gates.float().square().mean().sqrt()

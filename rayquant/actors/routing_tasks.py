@@ -7,10 +7,10 @@ from itertools import chain
 
 from torch import Tensor
 
+from rayquant.actors.calibration_routing import Routing
 from rayquant.actors.messages import Lane, Outcome, Weights
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.worker import Worker
-from rayquant.models.experts import ExpertCall
 from rayquant.models.layer_run import ShardRun
 
 # Tokens' worth of the whole layer's statistics that each expert gets, so that a rarely chosen one degrades smoothly.
@@ -24,13 +24,13 @@ class Dealer:
     worker: Worker
     layer: int
     lane: Lane
-    shards: Sequence[tuple[ExpertCall, Sequence[Tensor]]]
-    """Each one's call, and further columns for its tokens."""
+    shards: Sequence[tuple[Routing, Sequence[Tensor]]]
+    """Each one's routing, and further columns for its tokens."""
 
     def counts(self) -> list[int]:
-        """The tokens routed to each expert."""
+        """The tokens that each expert could be calibrated on."""
         experts = chain.from_iterable(self.worker.plan.expert_groups(self.layer))
-        return [sum(len(call.routed_to(expert)[0]) for call, _ in self.shards) for expert in experts]
+        return [sum(routing.count(expert) for routing, _ in self.shards) for expert in experts]
 
     def groups(self) -> Iterator[RoutedRows]:
         """One at a time, since together they hold every token several times."""
@@ -41,7 +41,7 @@ class Dealer:
     def unrouted(self) -> RoutedRows:
         return RoutedRows.join([RoutedRows.unrouted(*shard, count) for shard, count in self._shares(PRIOR_TOKENS)])
 
-    def _shares(self, tokens: int) -> Iterator[tuple[tuple[ExpertCall, Sequence[Tensor]], int]]:
+    def _shares(self, tokens: int) -> Iterator[tuple[tuple[Routing, Sequence[Tensor]], int]]:
         execution = self.worker.plan.execution
         for number, shard in zip(self.lane.shards, self.shards, strict=True):
             yield shard, math.ceil(execution.shards[number].tokens / execution.tokens * tokens)
@@ -49,16 +49,17 @@ class Dealer:
 
 def route(worker: Worker, weights: Weights, lane: Lane, source: Lane | None) -> Outcome[list[int]]:
     """The payloads are each group's rows, and with `source`, before them the rows that all groups get."""
-    ours = worker.passes.of(weights, lane)
+    ours, top_k = worker.passes.of(weights, lane), worker.recipe.calibration_top_k
     if source is None:
-        dealer = Dealer(worker, weights.layer, lane, [(one.run.expert_call(), ()) for one in ours])
+        dealer = Dealer(worker, weights.layer, lane, [(Routing.of(one.run, top_k), ()) for one in ours])
         return Outcome(dealer.counts(), dealer.groups())
     pairs = zip(ours, worker.passes.of(Weights(weights.layer), source, last_use=True), strict=True)
-    dealer = Dealer(worker, weights.layer, lane, [_with_source_columns(one.run, twin.run) for one, twin in pairs])
+    shards = [(Routing.of(one.run, top_k), _source_columns(one.run, twin.run)) for one, twin in pairs]
+    dealer = Dealer(worker, weights.layer, lane, shards)
     return Outcome(dealer.counts(), chain([dealer.unrouted()], dealer.groups()))
 
 
-def _with_source_columns(ours: ShardRun, source: ShardRun) -> tuple[ExpertCall, list[Tensor]]:
+def _source_columns(ours: ShardRun, source: ShardRun) -> list[Tensor]:
     experts, call = ours.layer.structure.experts, ours.expert_call()
     assert experts
     columns = [source.expert_call().hidden]
@@ -67,4 +68,4 @@ def _with_source_columns(ours: ShardRun, source: ShardRun) -> tuple[ExpertCall, 
         lost = source.output_rows().float() - ours.output_rows()
         weight = experts.residual_gain * call.gates.float().square().sum(-1, keepdim=True).clamp(min=1e-12)
         columns.append(lost.div_(weight).to(call.hidden.dtype))
-    return call, columns
+    return columns

@@ -6,6 +6,7 @@ from itertools import chain
 from torch import Tensor
 from torch.nn.functional import linear
 
+from rayquant.actors.calibration_routing import Routing
 from rayquant.actors.messages import Lane, Outcome, Stored, Weights
 from rayquant.actors.passes import Pass
 from rayquant.actors.routing_tasks import Dealer
@@ -25,19 +26,22 @@ def survey(worker: Worker, layer: int, sites: Sequence[Site], lane: Lane) -> Out
     A method that needs nothing else also gets each expert group's rows. For another the passes are kept.
     """
     weights, is_all = Weights(layer), worker.method.calibrates_on != "both"
-    sums = [TreeSum[Statistics]() for _ in sites]
+    sums, routings = [TreeSum[Statistics]() for _ in sites], list[Routing]()
+    deals = is_all and worker.plan.solved_groups(layer)
 
     def observed() -> Iterator[Pass]:
         for one in worker.passes.of(weights, lane, last_use=is_all):
             for site, total in zip(sites, sums, strict=True):
                 total.add(Statistics.of(one.run.input_of(site.tap)))
+            if deals:
+                routings.append(Routing.of(one.run, worker.recipe.calibration_top_k))
             yield one
 
-    outputs, calls = finish(worker, weights, observed())
+    outputs = finish(worker, weights, observed())[0]
     payloads = chain([outputs], (sums.pop(0).total() for _ in sites))
-    if not (is_all and worker.plan.solved_groups(layer)):
+    if not deals:
         return Outcome([], payloads)
-    dealer = Dealer(worker, layer, lane, [(call, ()) for call in calls])
+    dealer = Dealer(worker, layer, lane, [(routing, ()) for routing in routings])
     return Outcome(dealer.counts(), chain(payloads, dealer.groups()))
 
 

@@ -1,5 +1,6 @@
 """One layer's forward pass in instalments: up to an input, and later on from there."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -97,12 +98,17 @@ class ShardRun:
     def __init__(self, layer: Layer, calls: Sequence[Call]) -> None:
         self.layer = layer
         self._runs = [BatchRun(layer, call) for call in calls]
+        self._expert_call: weakref.ref[ExpertCall] | None = None
 
     def input_of(self, tap: str) -> Tensor:
         return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
 
     def expert_call(self) -> ExpertCall:
-        return ExpertCall(*(joined(parts) for parts in zip(*self._expert_arguments(), strict=True)))
+        """Callers share one, so that the batches' inputs are not joined again while it is in use."""
+        if not (self._expert_call and (call := self._expert_call())):
+            call = ExpertCall(*(joined(parts) for parts in zip(*self._expert_arguments(), strict=True)))
+            self._expert_call = weakref.ref(call)
+        return call
 
     def expert_call_with(self, top_k: int) -> ExpertCall:
         """What the family's own router would choose with a larger top-k. This run is left as it is."""

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ def forwards_replaced(replacements: Mapping[nn.Module, Callable[..., Any]]) -> I
 @contextmanager
 def attributes_set(root: nn.Module, names: Sequence[str], value: Any) -> Iterator[None]:
     """`names` are dotted paths from `root`."""
-    places = [(root.get_submodule(owner), leaf) for owner, _, leaf in (name.rpartition(".") for name in names)]
+    places = [(reduce(getattr, path, root), leaf) for *path, leaf in (name.split(".") for name in names)]
     before = [getattr(*place) for place in places]
     for place in places:
         setattr(*place, value)

@@ -2,29 +2,31 @@
 
 from dataclasses import replace
 
+import torch
+
 from rayquant.models.layer_run import Layer, ShardRun
 from rayquant.models.probe import Probe
 from rayquant.models.structure import Experts, LayerStructure
 
-_TOP_K_NAMES = ("top_k", "topk", "num_experts_per_tok", "moe_topk")
+_TOP_K_NAMES = ("top_k", "topk", "num_experts_per_tok", "moe_topk", "top_k_experts")
 
 
 def with_routing(probe: Probe, experts: Experts) -> Experts:
-    """Attributes are kept only if setting them adds an expert to each token's own."""
-    attributes = tuple(
-        f"{name}.{leaf}".lstrip(".")
-        for name, module in probe.layer.named_modules()
-        for leaf in _TOP_K_NAMES
-        if type(vars(module).get(leaf)) is int
+    """Attributes are kept only if setting them adds an expert to each token's own, and changes nothing before."""
+    owners = dict(probe.layer.named_modules())
+    owners |= {f"{name}.config": vars(module)["config"] for name, module in owners.items() if "config" in vars(module)}
+    paths = (
+        f"{name}.{leaf}" for name, one in owners.items() for leaf in _TOP_K_NAMES if type(vars(one).get(leaf)) is int
     )
-    widening = replace(experts, top_k_attributes=attributes)
+    widening = replace(experts, top_k_attributes=tuple(path.lstrip(".") for path in paths))
     run = ShardRun(Layer(probe.layer, LayerStructure((), widening, ())), [probe.call])
-    own = run.expert_call().chosen
-    top_k = own.shape[1]
+    own = run.expert_call()
+    top_k = own.chosen.shape[1]
     try:
-        wider = run.expert_call_with(top_k + 1).chosen
+        wider = run.expert_call_with(top_k + 1)
     # There may be no expert to spare, or a router may have its top-k built into a shape.
     except (RuntimeError, IndexError):
         wider = own
-    widens = wider.shape[1] > top_k and bool((own[:, :, None] == wider[:, None]).any(-1).all())
-    return replace(widening if widens else experts, top_k=top_k)
+    widens = wider.chosen.shape[1] > top_k and torch.equal(wider.hidden, own.hidden)
+    keeps_own = widens and (own.chosen[:, :, None] == wider.chosen[:, None]).any(-1).all()
+    return replace(widening if keeps_own else experts, top_k=top_k)

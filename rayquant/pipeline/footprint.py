@@ -106,7 +106,8 @@ class _Layer:
         """Under even routing. A token is held once, however many of the group's experts it goes to."""
         experts = self.structure.experts
         assert experts
-        share = min(experts.top_k / experts.count, self.recipe.max_expert_tokens / max(1, self.tokens))
+        top_k = min(experts.count, self.recipe.calibration_top_k or experts.top_k)
+        share = min(top_k / experts.count, self.recipe.max_expert_tokens / max(1, self.tokens))
         matrices = 2 * self.streams - bool(self.streams)
         return (1 - (1 - share) ** len(group)) * self.tokens * matrices * experts.hidden * self.value
 

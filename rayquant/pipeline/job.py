@@ -170,9 +170,9 @@ class Job:
             self._commit_layers(pool, plan, commits, self.layers, assembler.add, with_extras=True)
             self.listener(Stage("assembling"))
             assembler.finish()
-        write_report(self.out, report_of(commits, self._extras))
+        write_report(self.out, report := report_of(commits, self._extras))
         self._out_lease.confirm()
-        write_config(self.out, self.source, plan.quantization_config)
+        write_config(self.out, self.source, layout.final_config(report.records))
 
     def _summary(self, report: Report, committed: int, estimate: float | None = None, weight_bytes: int = 0) -> Summary:
         return Summary(

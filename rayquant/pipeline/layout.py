@@ -3,12 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, cached_property
 
 import torch
 
 from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
+from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
 from rayquant.formats.registry import FORMATS
@@ -90,6 +93,14 @@ class Layout:
     def quantization_config(self) -> dict | None:
         return FORMATS[self.settings.format].describe(self.declaration) if self.settings.rounding else None
 
+    def final_config(self, records: Iterable[LinearRecord]) -> dict | None:
+        """Which starved experts stay float is known only once they have been counted."""
+        if not (floats := [record.module for record in records if record.fallback.startswith(LEFT_FLOAT)]):
+            return self.quantization_config
+        return FORMATS[self.settings.format].describe(
+            replace(self.declaration, floats=[*self.declaration.floats, *floats])
+        )
+
     @property
     def for_engines(self) -> Output:
         layers = [(index, names.experts) for index, names in enumerate(self.facts.names.layers) if names.experts]
@@ -129,7 +140,7 @@ class Layout:
         modules = {module_of(k) for k in keys if k.endswith(".weight") and len(facts.checkpoint.weights[k].shape) == 2}
         trees = {scope.candidates[module].experts for module in scope.kept} - {""}
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
-        names = {skeleton.head_name}
+        names = {skeleton.head_name, *facts.converted_modules}
         for module in modules - self._fp8.keys():
             if (match := re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)) and {
                 match[1],

@@ -105,6 +105,13 @@ class ModelFacts:
         name, as_is = self.namer.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
 
+    @property
+    def converted_modules(self) -> list[str]:
+        """The linears that transformers puts together from other tensors, by their names in its memory."""
+        root, layers = self.namer.skeleton.layers_name, enumerate(self.names.layers)
+        names = [*self.names.converted, *(f"{root}.{i}.{name}" for i, layer in layers for name in layer.converted)]
+        return [module_of(name) for name in names if name.endswith(".weight") and self.namer.tensors[name].ndim == 2]
+
     @cached_property
     def extra_layers(self) -> dict[str, str]:
         """The modules outside the decoder layers that transformers ignores, each with the root of its tree."""

@@ -1,6 +1,7 @@
 """From settings and a source to a plan. Whatever can be refused is refused here, and nothing is written."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from rayquant.blueprint import Cluster, Plan, Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.models.config import attention_heads
+from rayquant.pipeline import family_limits
 from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.model_facts import ModelFacts
@@ -24,6 +26,7 @@ class Planner:
         self.scope = Scope(settings, self.facts)
         self.layout = Layout(self.scope)
         self.quantization_config = self.layout.quantization_config
+        family_limits.check_expert_coverage(self.layout)
         self.data = JobData.read(settings, source, self.facts)
         self.heads = attention_heads(self.facts.namer.skeleton.model.config)
         if (self.heads or 0) % settings.tensor_parallel:
@@ -47,6 +50,8 @@ class Planner:
             rounding=settings.rounding,
             seed=settings.seed,
             treatments=self.scope.treatments,
+            starved_experts=settings.starved_experts,
+            calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
         )
         execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
         return Plan(recipe, execution, facts.dtype, self.scope.layers, facts.names, self.quantization_config)
@@ -85,7 +90,7 @@ class Planner:
         if not self.settings.rounding:
             return
         output = self.layout.for_engines
-        for engine, limit in engines.verdicts(output).items():
+        for engine, limit in family_limits.verdicts(self.layout).items():
             if limit and not (engine == engines.GPTQMODEL and output.is_compressed_tensors):
                 advice = (
                     f"Do not load the result with {engine}" if limit.silent else f"{engine} will not load the result"
