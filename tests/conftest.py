@@ -1,16 +1,19 @@
 import os
+from unittest import mock
 
 import pytest
 import tiny
 import torch
+from faults import Faults
 from local_cluster import local_cluster
+from outputs import digests
 
 import rayquant
 from rayquant.actors import pool
 from rayquant.actors.launcher import Launcher, Placement
 from rayquant.events import Notice
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 torch.set_num_threads(1)
 
 
@@ -38,9 +41,7 @@ def spare_actors(nodes):
     return {}
 
 
-@pytest.fixture
-def warm_pool(spare_actors, monkeypatch):
-    """Jobs in this process reuse real actors that have already imported torch, which saves seconds on each."""
+def warm_launcher(spare_actors):
     import ray
 
     class WarmLauncher(Launcher):
@@ -67,7 +68,13 @@ def warm_pool(spare_actors, monkeypatch):
             except ray.exceptions.RayError:
                 super().stop(actor)
 
-    monkeypatch.setattr(pool, "Launcher", WarmLauncher)
+    return WarmLauncher
+
+
+@pytest.fixture
+def warm_pool(spare_actors, monkeypatch):
+    """Jobs in this process reuse real actors that have already imported torch, which saves seconds on each."""
+    monkeypatch.setattr(pool, "Launcher", warm_launcher(spare_actors))
 
 
 @pytest.fixture
@@ -76,7 +83,7 @@ def quantize(warm_pool, rows_file, tmp_path):
 
     def run(model, name="out", **settings):
         run.events = []
-        defaults = {"calibration": rows_file, "group_size": 32, "on_event": run.events.append}
+        defaults = {"calibration": rows_file, "group_size": 32, "added_tokens": 0, "on_event": run.events.append}
         run.summary = rayquant.quantize(model, tmp_path / name, **defaults | settings)
         run.notices = " ".join(event.message for event in run.events if isinstance(event, Notice))
         return tmp_path / name
@@ -99,3 +106,46 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rows_file(tmp_path_factory):
     return tiny.save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", tiny.random_rows())
+
+
+class Job:
+    """One small MoE job, with shards enough for several lanes, and the bytes that it gives undisturbed."""
+
+    def __init__(self, source, out, rows, wanted):
+        self.source, self.out, self.rows, self.wanted = source, out, rows, wanted
+
+    def run(self, **settings):
+        self.events = []
+        defaults = {"calibration": self.rows, "group_size": 32, "threads": 1, "on_event": self.events.append}
+        self.summary = rayquant.quantize(self.source, self.out, **defaults | settings)
+        return self.out
+
+    def finishes_unchanged(self, **settings):
+        assert digests(self.run(**settings)) == self.wanted
+
+    @property
+    def notices(self):
+        return " ".join(event.message for event in self.events if isinstance(event, Notice))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(spare_actors, models, rows_file, tmp_path_factory):
+    with mock.patch.object(pool, "Launcher", warm_launcher(spare_actors)):
+        return digests(Job(models("mixtral"), tmp_path_factory.mktemp("undisturbed"), rows_file, None).run())
+
+
+@pytest.fixture
+def cold_job(undisturbed, models, rows_file, tmp_path):
+    """Its actors are started and placed as a user's are."""
+    return Job(models("mixtral"), tmp_path / "out", rows_file, undisturbed)
+
+
+@pytest.fixture
+def job(cold_job, warm_pool):
+    return cold_job
+
+
+@pytest.fixture
+def faults(undisturbed, monkeypatch):
+    yield (injected := Faults(monkeypatch))
+    assert injected.have_all_fired()

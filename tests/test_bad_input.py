@@ -43,7 +43,7 @@ def edit_config(source, **changes):
         ({"calibration": "nowhere.txt"}, "nowhere.txt does not exist"),
         ({"seq_len": 999}, "context holds 256"),
         ({"stop_after_layer": 2}, "layers are 0 to 1"),
-        ({"work_dir": "s3://bucket/work"}, "is a URI"),
+        ({"work_dir": "ftp://host/work"}, "ftp:// is not supported"),
         ({"config": "nowhere.yaml"}, "cannot be read"),
         ({"calibration": None, "memory_budget": 0.001}, "pass --calibration"),
     ],
@@ -84,8 +84,8 @@ def test_models_that_cannot_be_quantized(refused, source):
     refused("no tensor model.layers.1.block_sparse_moe.experts.5.w3.weight")
     edit_config(source, intermediate_size=64)
     refused(r"has the shape \[128, 128\], and config.json implies \[64, 128\]")
-    edit_config(source, quantization_config={"quant_method": "fp8"})
-    refused("already quantized")
+    edit_config(source, quantization_config={"quant_method": "bitsandbytes"})
+    refused("quantized with bitsandbytes")
     edit_config(source, model_type="unheard_of")
     refused("'unheard_of', an architecture that transformers")
 

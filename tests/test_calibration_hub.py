@@ -2,7 +2,7 @@ import random
 
 import pytest
 from calibration_data import BOS, SOURCES, read, stored
-from dataset_hub import COMMIT, running_hub
+from hub_server import COMMIT, running_hub
 from huggingface_hub import constants
 
 from rayquant import RayquantError

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -24,18 +25,20 @@ def deep_model(tmp_path_factory):
     return tiny.save_model("mixtral", tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=12)
 
 
-def test_signals_and_a_lost_actor_leave_nothing_running_and_change_no_byte(quantize, deep_model, rows_file, tmp_path):
+def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, rows_file, tmp_path):
     wanted = digests(quantize(deep_model, "unbroken", method="gptq"))
     out = tmp_path / "out"
     arguments = ("quantize", deep_model, out, "--calibration", rows_file, "--method", "gptq", "--group-size", 32)
 
-    def actor_of(command):
-        return next(process.pid for process in command.processes() if "ray::Actor" in process.info["cmdline"][0])
+    def interrupt_twice(command):
+        for _ in range(2):
+            os.killpg(command.process.pid, signal.SIGINT)
+            time.sleep(0.2)
 
     for kill, status, advice in [
         (lambda command: os.killpg(command.process.pid, signal.SIGINT), 130, "same command resumes"),
         (lambda command: command.process.terminate(), 130, "same command resumes"),
-        (lambda command: os.kill(actor_of(command), signal.SIGKILL), 1, "an actor died"),
+        (interrupt_twice, 130, "same command resumes"),
         (lambda command: command.process.kill(), -signal.SIGKILL, ""),
     ]:
         command = Command(*arguments, "--threads", 1, "--workers", 1)
@@ -52,6 +55,7 @@ def test_signals_and_a_lost_actor_leave_nothing_running_and_change_no_byte(quant
     assert "Check rows" in command.stdout
     assert digests(out) == wanted
     assert not command.leftovers()
+    assert digests(quantize(deep_model, "on the tests' own Ray", method="gptq")) == wanted
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests' own actors hold the cluster's GPU")

@@ -42,9 +42,9 @@ def test_gram_from_one_triangle(dtype, tokens):
 def test_tree_sum_gives_the_same_bits_for_any_lane_size(count):
     terms = list(torch.randn(count, 200) * 10 ** torch.randn(count, 1))
     for size in (2, 4, 8):
-        lanes = [tree_sum(terms[start : start + size]) for start in range(0, count, size)]
-        assert torch.equal(tree_sum(lanes), tree_sum(terms))
-    assert torch.allclose(tree_sum(terms), reduce(torch.add, terms), atol=1e-3)
+        lanes = [tree_sum(map(torch.clone, terms[start : start + size])) for start in range(0, count, size)]
+        assert torch.equal(tree_sum(lanes), tree_sum(map(torch.clone, terms)))
+    assert torch.allclose(tree_sum(map(torch.clone, terms)), reduce(torch.add, terms), atol=1e-3)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

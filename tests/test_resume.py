@@ -8,7 +8,6 @@ from outputs import digests
 
 from rayquant import RayquantError
 from rayquant.events import LayerDone, Stage
-from rayquant.storage import Folder
 
 
 def crash_at(wanted):
@@ -26,7 +25,7 @@ def layers_done(quantize):
 def test_an_unfinished_output_does_not_look_like_a_model(quantize, models):
     out = quantize(models("llama"), stop_after_layer=1)
     assert not quantize.summary.finished
-    assert sorted(file.name for file in out.iterdir()) == [".rayquant-work", "rayquant.json"]
+    assert sorted(file.name for file in out.iterdir()) == [".rayquant-work", "rayquant-progress.json", "rayquant.json"]
     quantize(models("llama"), stop_after_layer=1)
     assert quantize.summary.finished
     assert layers_done(quantize) == [2, 3]
@@ -107,10 +106,8 @@ def test_a_smaller_budget_resumes_and_says_that_bytes_may_differ(quantize, model
     assert "bytes may differ" in quantize.notices
 
 
-def test_a_second_driver_and_a_newer_format_are_refused(quantize, models):
+def test_a_newer_format_is_refused(quantize, models):
     out = quantize(models("llama"), stop_after_layer=0)
-    with Folder.at(out).locked(), pytest.raises(RayquantError, match="Another rayquant job"):
-        quantize(models("llama"))
     (out / "rayquant.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(RayquantError, match="format version 99"):
         quantize(models("llama"))

@@ -1,36 +1,61 @@
 import pytest
 
 from rayquant import RayquantError
-from rayquant.actors.pool import Placement, place
-from rayquant.actors.scheduler import Scheduler
+from rayquant.actors.launcher import Placement, place
+from rayquant.actors.scheduler import Near, Scheduler, Slot
 from rayquant.blueprint import Execution, Shard
 from rayquant.pipeline.sizing import cut_lanes
+from rayquant.settings import ClusterSettings
+
+FIRST, SECOND = Slot(0, "dense"), Slot(1, "dense")
+
+
+def scheduler_of(*slots):
+    scheduler = Scheduler()
+    for slot in slots:
+        scheduler.add(slot)
+    return scheduler
 
 
 def test_an_actor_keeps_to_its_layer_while_another_takes_the_next():
-    scheduler = Scheduler([0, 1])
-    scheduler.submit("observe 0", "layer 0", (0,))
-    assert scheduler.assignments() == [("observe 0", 0)]
-    scheduler.release(0)
+    scheduler = scheduler_of(FIRST, SECOND)
+    scheduler.submit("observe 0", "dense", "layer 0", (0,))
+    assert scheduler.assignments() == [("observe 0", FIRST)]
+    scheduler.release(FIRST)
     for task in ("solve 0a", "solve 0b"):
-        scheduler.submit(task, "layer 0", (0,))
-    scheduler.submit("observe 1", "layer 1", (1,))
-    assert scheduler.assignments() == [("solve 0a", 0), ("observe 1", 1)]
-    scheduler.release(1)
-    assert scheduler.assignments() == [("solve 0b", 1)]
+        scheduler.submit(task, "dense", "layer 0", (0,))
+    scheduler.submit("observe 1", "dense", "layer 1", (1,))
+    assert scheduler.assignments() == [("solve 0a", FIRST), ("observe 1", SECOND)]
+    scheduler.release(SECOND)
+    assert scheduler.assignments() == [("solve 0b", SECOND)]
 
 
-def test_lower_ranks_go_first():
-    scheduler = Scheduler([0, 1])
-    for tokens in (5, 90, 40):
-        scheduler.submit(tokens, None, (0, -tokens))
-    assert scheduler.assignments() == [(90, 0), (40, 1)]
+def test_the_heaviest_groups_go_first_and_the_next_is_promised_to_an_actor():
+    scheduler = scheduler_of(FIRST, SECOND)
+    for tokens in (5, 90, 40, 30, 20):
+        scheduler.submit(tokens, "experts", None, (0, -tokens))
+    assert scheduler.assignments() == [(90, FIRST), (40, SECOND)]
+    assert [scheduler.reserve(slot) for slot in (SECOND, FIRST, FIRST)] == [30, 20, None]
+    scheduler.release(FIRST)
+    assert scheduler.assignments() == [(20, FIRST)]
+
+
+def test_pools_keep_to_their_own_work_until_one_is_gone():
+    experts, storage = Slot(1, "experts"), Slot(0, "storage")
+    scheduler = scheduler_of(FIRST, experts, storage)
+    for task in ("a", "b"):
+        scheduler.submit(task, "experts", None, ())
+        scheduler.submit(f"save {task}", "storage", Near(0), ())
+    assert scheduler.assignments() == [("a", experts), ("save a", storage)]
+    scheduler.remove(1)
+    scheduler.release(experts)
+    assert scheduler.assignments() == [("b", FIRST)]
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 5, 64])
 @pytest.mark.parametrize("count", [0, 1, 7, 16, 100])
 def test_lanes_are_aligned_bounded_and_enough(count, workers):
-    execution = Execution(None, 1, 0, "bfloat16", (Shard((), 10),) * count, False, 1, resident_tokens=160)
+    execution = Execution(None, 1, 0, "bfloat16", (Shard((), 10),) * count, False, 1, 10, lane_tokens=160)
     lanes = cut_lanes(execution, workers)
     assert [shard for lane in lanes for shard in lane] == list(range(count))
     size = len(lanes[0]) if len(lanes) > 1 else 16
@@ -39,11 +64,22 @@ def test_lanes_are_aligned_bounded_and_enough(count, workers):
     assert len(lanes) >= min(count, workers) // 2
 
 
-def test_placement():
-    assert place([{"CPU": 64, "GPU": 4}, {"CPU": 8}], None, 8) == Placement(4, gpus=1, cpus=0)
-    assert place([{"CPU": 16}, {"CPU": 8}, {}], None, 8) == Placement(3, gpus=0, cpus=8)
-    assert place([{"CPU": 2}], 2, 2) == Placement(2, gpus=0, cpus=1)
-    with pytest.raises(RayquantError, match="3 workers need a GPU each, and the cluster has 2"):
-        place([{"GPU": 2}], 3, 1)
-    with pytest.raises(RayquantError, match="3 workers need a CPU each, and the cluster has 2"):
-        place([{"CPU": 2}], 3, 1)
+@pytest.mark.parametrize(
+    ("nodes", "settings", "threads", "wanted"),
+    [
+        ([{"CPU": 64, "GPU": 4}, {"CPU": 8}], {}, 8, Placement(4, gpus=1, cpus=0)),
+        ([{"CPU": 64, "GPU": 4}], {"device": "cpu"}, 8, Placement(8, gpus=0, cpus=8)),
+        ([{"CPU": 16}, {"CPU": 8}, {}], {}, 8, Placement(3, gpus=0, cpus=8)),
+        ([{"CPU": 2}], {"workers": 2}, 2, Placement(2, gpus=0, cpus=1)),
+        ([{"CPU": 2}], {"expert_workers": 1}, 2, Placement(2, gpus=0, cpus=1)),
+        ([{"CPU": 2}], {"workers": 16, "device": "cuda", "wait_for_nodes": 600}, 2, Placement(16, gpus=1, cpus=0)),
+    ],
+)
+def test_placement(nodes, settings, threads, wanted):
+    assert place(nodes, ClusterSettings(**settings), threads) == wanted
+
+
+@pytest.mark.parametrize("kind", ["GPU", "CPU"])
+def test_too_few_resources_are_counted_out(kind):
+    with pytest.raises(RayquantError, match=f"3 workers need a {kind} each, and the cluster has 2"):
+        place([{kind: 2}], ClusterSettings(workers=3), 1)

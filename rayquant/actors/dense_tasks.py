@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from rayquant.actors.messages import Outcome, Solved, Stored, Weights
+from rayquant.actors.messages import Outcome, Solved, Stored, Striped, Weights
 from rayquant.actors.rounding import Matrix, PartBuilder, Piece, problem_of
 from rayquant.actors.statistics_tasks import checked
 from rayquant.actors.worker import Worker
@@ -28,7 +28,7 @@ _QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|qk|qkv|query|key)(_|$)", re.IGNORECA
 _SAMPLED_EXPERTS, _SAMPLED_EXPERT_ROWS = 8, 64
 
 
-def choose_scales(worker: Worker, layer: int, site: Site, total: Stored[Statistics]) -> Outcome[None]:
+def choose_scales(worker: Worker, layer: int, site: Site, total: Striped[Statistics]) -> Outcome[None]:
     structure = worker.plan.layers[layer]
     treatment = worker.recipe.treatments[layer][structure.lead_of(site)]
     fold, search = site.fold, METHODS[treatment.method].channel_scales
@@ -58,7 +58,7 @@ def fold_floats(worker: Worker, layer: int, scales: Scales) -> Outcome[Solved]:
 
 
 def solve_tile(
-    worker: Worker, layer: int, site: Site, tile: Tile, total: Stored[Statistics] | None, scales: Scales
+    worker: Worker, layer: int, site: Site, tile: Tile, total: Striped[Statistics] | None, scales: Scales
 ) -> Outcome[list[LinearRecord]]:
     """Round the tile's rows as one matrix, so that they share one factorisation."""
     names, fetched = worker.plan.names.layers[layer], _fetched(scales)
@@ -83,7 +83,9 @@ def join_tiles(worker: Worker, layer: int, site: Site, tiles: Sequence[Stored[li
     return builder.finish(site.tap)
 
 
-def refit_routers(worker: Worker, layer: int, site: Site, total: Stored[Statistics], scales: Scales) -> Outcome[Solved]:
+def refit_routers(
+    worker: Worker, layer: int, site: Site, total: Striped[Statistics], scales: Scales
+) -> Outcome[Solved]:
     builder, fetched, refit = PartBuilder(worker, layer), _fetched(scales), worker.method.refit
     assert refit
     routers = [_folded(worker, layer, key, fetched) for key in site.routers]

@@ -54,6 +54,18 @@ class Stored(Generic[Value]):
         return value
 
 
+@dataclass(frozen=True)
+class Striped(Generic[Value]):
+    """Statistics that are stored as stripes of rows."""
+
+    stripes: Sequence[Stored[Any]]
+
+    def get(self) -> Value:
+        stripes = [stripe.get() for stripe in self.stripes]
+        whole: Value = stripes[0].of_stripes(stripes)
+        return whole
+
+
 class Outcome(NamedTuple, Generic[Value]):
     """A task's small receipt for the driver, and its payloads. Those may be made one at a time, as they are stored."""
 
@@ -135,7 +147,7 @@ class GroupInputs:
     held_out: Stored[Any] | None
     scales: Stored[Any] | None
     """On the input that all experts share."""
-    pooled: Stored[Any] | None
+    pooled: Striped[Any] | None
     """That input's statistics."""
 
 

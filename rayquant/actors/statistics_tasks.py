@@ -1,12 +1,12 @@
 """Tasks that take the statistics of a layer's sites, lane by lane, and add them up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rayquant.actors.messages import Lane, Outcome, Stored, Weights
+from rayquant.actors.messages import Lane, Outcome, Stored, Striped, Weights
 from rayquant.actors.passes import Pass
 from rayquant.actors.routing_tasks import Dealer
 from rayquant.actors.stream_tasks import finish
@@ -19,8 +19,8 @@ from rayquant.models.layer_run import ShardRun
 from rayquant.models.structure import Site
 
 
-def survey(worker: Worker, layer: int, sites: Sequence[Site], lane: Lane) -> Outcome[list[int]]:
-    """One pass through the source's layer: its outputs, and the statistics of these sites.
+def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) -> Outcome[list[int]]:
+    """One pass through the source's layer: its outputs, and the statistics of these sites, each in so many stripes.
 
     A method that needs nothing else also gets each expert group's rows. For another the passes are kept.
     """
@@ -34,7 +34,7 @@ def survey(worker: Worker, layer: int, sites: Sequence[Site], lane: Lane) -> Out
             yield one
 
     outputs, calls = finish(worker, weights, observed())
-    payloads = chain([outputs], (sums.pop(0).total() for _ in sites))
+    payloads = chain([outputs], (stripe for count in sites.values() for stripe in sums.pop(0).total().stripes(count)))
     if not (is_all and worker.plan.solved_groups(layer)):
         return Outcome([], payloads)
     dealer = Dealer(worker, layer, lane, [(call, ()) for call in calls])
@@ -42,22 +42,28 @@ def survey(worker: Worker, layer: int, sites: Sequence[Site], lane: Lane) -> Out
 
 
 def observe(
-    worker: Worker, weights: Weights, site: Site, scales: Stored[Tensor] | None, lane: Lane, source: Lane | None
+    worker: Worker,
+    weights: Weights,
+    site: Site,
+    stripes: int,
+    scales: Stored[Tensor] | None,
+    lane: Lane,
+    source: Lane | None,
 ) -> Outcome[None]:
     """The site's statistics behind the layer's solved parts, and with `source`, their drift from that stream's."""
     ours = worker.passes.of(weights, lane)
     if source is None:
-        return Outcome(None, (tree_sum(Statistics.of(one.run.input_of(site.tap)) for one in ours),))
+        return Outcome(None, tree_sum(Statistics.of(one.run.input_of(site.tap)) for one in ours).stripes(stripes))
     pairs = zip(ours, worker.passes.of(Weights(weights.layer), source), strict=True)
     divisors = scales.get() if scales else None
-    return Outcome(None, (tree_sum(_paired(site, one.run, twin.run, divisors) for one, twin in pairs),))
+    return Outcome(None, tree_sum(_paired(site, one.run, twin.run, divisors) for one, twin in pairs).stripes(stripes))
 
 
 def add(worker: Worker, sums: Sequence[Stored[Statistics]]) -> Outcome[None]:
     return Outcome(None, (tree_sum(part.get() for part in sums),))
 
 
-def checked(worker: Worker, stored: Stored[Statistics]) -> Statistics:
+def checked(worker: Worker, stored: Striped[Statistics]) -> Statistics:
     """A site's statistics over all the lanes."""
     total = stored.get()
     if (seen := int(total.tokens)) != worker.plan.execution.tokens:

@@ -36,6 +36,22 @@ class Statistics:
     def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":
         return parts[0] if len(parts) == 1 else cls._combined(parts, torch.cat)
 
+    @classmethod
+    def of_stripes(cls, stripes: Sequence["Statistics"]) -> "Statistics":
+        if len(stripes) == 1:
+            return stripes[0]
+        return cls._combined(stripes, lambda parts: parts[0] if parts[0].ndim == 1 else torch.cat(parts, 1))
+
+    def stripes(self, count: int) -> list["Statistics"]:
+        """Runs of rows, which add up as the whole does. Each has the count of tokens."""
+
+        def stripe(index: int) -> "Statistics":
+            return self._combined(
+                [self], lambda one: one[0] if one[0].ndim == 1 else one[0].tensor_split(count, 1)[index]
+            )
+
+        return list(map(stripe, range(count)))
+
     def __add__(self, other: "Statistics") -> "Statistics":
         return self._combined((self, other), lambda pair: pair[0] + pair[1])
 

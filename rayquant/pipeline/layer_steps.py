@@ -4,10 +4,11 @@ import math
 from asyncio import Task
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, statistics_tasks, training_tasks
-from rayquant.actors.messages import GroupInputs, Lane, Result, Solved, Stored, Weights
+from rayquant.actors.messages import GroupInputs, Lane, Result, Solved, Stored, Striped, Weights
 from rayquant.actors.scheduler import Near
 from rayquant.blueprint import Plan
 from rayquant.events import LinearRecord, Stage
@@ -15,17 +16,15 @@ from rayquant.methods.problem import Method
 from rayquant.models.structure import Site
 from rayquant.pipeline.dispatch import Dispatcher
 from rayquant.pipeline.streams import Streams, payload_lane
+from rayquant.pipeline.sums import added, stripes_for
 from rayquant.pipeline.work_directory import Commit
 
 Scales = Mapping[str, Stored[Any]]
-Totals = Mapping[str, Stored[Any]]
+Totals = Mapping[str, Striped[Any]]
 """A site's tap to its statistics over all lanes."""
 Pairs = Sequence[tuple[Lane, Lane | None]]
 Routed = Result[list[int]]
 """A lane's tokens for each expert. Its last payloads are the rows of each group."""
-
-# A power of two, so that the sum follows the same tree as within a lane.
-FAN_IN = 4
 
 
 class LayerSteps:
@@ -44,19 +43,20 @@ class LayerSteps:
     async def begin(self, streams: Streams) -> tuple[Task[Commit], Streams]:
         """Returns as soon as the next layer may begin, with this layer's result and the streams behind it."""
         start = self.tasks.start
-        surveys = [start(self._survey(lane)) for lane in streams.source]
+        stripes = {site: stripes_for(site, len(streams.source)) for site in self.surveyed if streams.source}
+        surveys = [start(self._survey(lane, stripes)) for lane in streams.source]
         source = [start(payload_lane(*pair, 0)) for pair in zip(streams.source, surveys, strict=True)]
         if self.is_pipelined:
-            return start(self._solve_at_once(surveys)), Streams(source, [])
-        scales = await self._choose_scales(await self._totals(surveys[self.counted]))
+            return start(self._solve_at_once(surveys, stripes)), Streams(source, [])
+        scales = await self._choose_scales(await self._totals(surveys[self.counted], stripes))
         del surveys  # and with them their Gram matrices
         commit = start(self._solve_in_order(await streams.pairs(), scales))
         onward = Streams([], [] if self.is_last else streams.ours)
         return commit, Streams(source, onward.advanced(self.tasks, self.layer, (await commit).parts).ours)
 
-    async def _solve_at_once(self, surveys: Sequence[Awaitable[Routed]]) -> Commit:
+    async def _solve_at_once(self, surveys: Sequence[Awaitable[Routed]], stripes: Mapping[Site, int]) -> Commit:
         """Nothing here depends on any rounding, so nothing waits but for the scales."""
-        totals = await self._totals(surveys)
+        totals = await self._totals(surveys, stripes)
         scales = await self._choose_scales(totals)
         dense = [self._solve(site, totals.get(site.tap), scales) for site in self.structure.sites if site.linears]
         experts = self._solve_experts([await lane for lane in surveys], scales, None)
@@ -66,11 +66,10 @@ class LayerSteps:
         """Each site is observed behind the sites before it, as they are stored. The routed experts come last."""
         solved, pooled = await self.tasks.gathered(self._fold(scales)), None
         for site in (site for site in self.structure.sites if site.linears or self.method.refit):
-            arguments = self._behind(solved), site, scales.get(site.tap)
-            observed = self._on_lanes(
-                f"observing {site.tap}", statistics_tasks.observe, lanes[self.counted], 1, *arguments
-            )
-            total = await self._added([lane.payloads[0] for lane in await observed])
+            stripes = stripes_for(site, len(counted := lanes[self.counted]))
+            arguments = self._behind(solved), site, stripes, scales.get(site.tap)
+            observed = self._on_lanes(f"observing {site.tap}", statistics_tasks.observe, counted, stripes, *arguments)
+            total = await added(self.tasks, self.layer, [lane.payloads for lane in await observed])
             steps = [self._solve(site, total, scales)] if site.linears else []
             if site.routers and self.method.refit and not site.residual:
                 steps.append(
@@ -89,26 +88,15 @@ class LayerSteps:
     def _behind(self, solved: Sequence[Solved]) -> Weights:
         return Weights(self.layer, Commit.of(solved).parts)
 
-    async def _survey(self, pending: Awaitable[Lane]) -> Routed:
-        lane, payloads = await pending, 1 + len(self.surveyed) + len(self.groups) * self.is_pipelined
-        task = statistics_tasks.survey, self.layer, self.surveyed, lane
+    async def _survey(self, pending: Awaitable[Lane], stripes: Mapping[Site, int]) -> Routed:
+        lane, payloads = await pending, 1 + sum(stripes.values()) + len(self.groups) * self.is_pipelined
+        task = statistics_tasks.survey, self.layer, stripes, lane
         return await self._run("observing the source", *task, payloads=payloads, home=self.home or lane.shards)
 
-    async def _totals(self, surveys: Sequence[Awaitable[Routed]]) -> Totals:
-        lanes, sites = [await lane for lane in surveys], self.surveyed if surveys else []
-        sums = (self._added([lane.payloads[place] for lane in lanes]) for place in range(1, 1 + len(sites)))
-        return dict(zip((site.tap for site in sites), await self.tasks.gathered(sums), strict=True))
-
-    async def _added(self, sums: Sequence[Stored[Any]]) -> Stored[Any]:
-        """Level by level, so that no actor receives more than a few lanes' Gram matrices."""
-        if len(sums) > FAN_IN:
-            runs = (sums[start : start + FAN_IN] for start in range(0, len(sums), FAN_IN))
-            return await self._added(await self.tasks.gathered(map(self._added, runs)))
-        if len(sums) == 1:
-            return sums[0]
-        return (
-            await self._run("adding up", statistics_tasks.add, sums, payloads=1, home=Near(sums[0].actor))
-        ).payloads[0]
+    async def _totals(self, surveys: Sequence[Awaitable[Routed]], stripes: Mapping[Site, int]) -> Totals:
+        lanes, bounds = [await lane for lane in surveys], pairwise(accumulate(stripes.values(), initial=1))
+        sums = (added(self.tasks, self.layer, [lane.payloads[slice(*span)] for lane in lanes]) for span in bounds)
+        return dict(zip((site.tap for site in stripes), await self.tasks.gathered(sums), strict=True))
 
     async def _choose_scales(self, totals: Totals) -> Scales:
         async def choose(site: Site) -> tuple[str, Stored[Any]]:
@@ -120,7 +108,7 @@ class LayerSteps:
     def _fold(self, scales: Scales) -> list[Awaitable[Solved]]:
         return [self._part("folding scales", dense_tasks.fold_floats, self.layer, scales)] if scales else []
 
-    async def _solve(self, site: Site, total: Stored[Any] | None, scales: Scales) -> Solved:
+    async def _solve(self, site: Site, total: Striped[Any] | None, scales: Scales) -> Solved:
         stage = f"solving {site.tap}"
         tiles = await self.tasks.gathered(
             self._run(stage, dense_tasks.solve_tile, self.layer, site, tile, total, scales, payloads=1)
@@ -131,7 +119,7 @@ class LayerSteps:
         return Solved(joined.receipt.part, _merged([one for tile in tiles for one in stamped(tile.receipt, tile)]))
 
     def _solve_experts(
-        self, lanes: Sequence[Routed], scales: Scales, pooled: Stored[Any] | None
+        self, lanes: Sequence[Routed], scales: Scales, pooled: Striped[Any] | None
     ) -> list[Awaitable[Solved]]:
         def solve(place: int, ids: range) -> Awaitable[Solved]:
             rows = [lane.payloads[place - len(self.groups)] for lane in lanes]

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with as much of its API as reading a data set takes."""
+"""A stand-in for the Hugging Face hub on loopback, with as much of its API as reading a data set or a model takes."""
 
 import json
 import re
@@ -9,13 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0de"
-_ROUTE = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
+_ROUTE = re.compile(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.token = None
         self.repositories, self.gated, self.bytes_sent = {}, set(), Counter()
 
     def add(self, name, files, configs=None):
@@ -49,10 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
         if action != "resolve":
             siblings = [{"rfilename": file} for file in files]
             return self._send(200, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": {"configs": configs}})
-        if name in self.server.gated:
+        if name in self.server.gated and self.headers["authorization"] != f"Bearer {self.server.token}":
             return self._send(401, {}, {"X-Error-Code": "GatedRepo"})
-        first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
-        content = files[path][first : last + 1]
+        first, last = self.headers.get("range", "0-").removeprefix("bytes=").split("-")
+        content = files[path][int(first) : int(last) + 1 if last else None]
         self.server.bytes_sent[path] += len(content)
         return self._send(206, content)
 

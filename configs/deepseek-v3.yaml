@@ -1,0 +1,17 @@
+# DeepSeek-V3 and R1, from their FP8 releases.
+# rayquant plan deepseek-ai/DeepSeek-V3 --config configs/deepseek-v3.yaml
+method: refined
+bits: 4
+# Each of 8 ranks holds 256 of an expert's 2,048 channels.
+group_size: 128
+tensor_parallel: 8
+# Attention is 2% of the weights, and keeps its FP8 bytes.
+preset: keep-attention
+
+# UltraChat 200k (Ding et al., 2023), through the model's chat template.
+calibration: hf://datasets/HuggingFaceH4/ultrachat_200k:train_sft
+pack: true
+seq_len: 4096
+# With 8 of 256 experts for each token, this makes 524,288 tokens.
+tokens_per_expert: 16384
+max_expert_tokens: 32768

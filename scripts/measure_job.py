@@ -1,0 +1,161 @@
+"""Run one job, and print as JSON its time, memory and traffic beside what `plan` foretold. Linux only.
+
+python scripts/measure_job.py MODEL OUT --calibration ROWS.jsonl [--nodes 3] [--kill-node] [NAME=VALUE ...]
+
+With --nodes, that many nodes start on this machine, each with one single-thread actor. --kill-node crashes the first
+of them halfway through the first layer's experts. Memory is sampled ten times a second. A process's own memory is its
+resident pages without the object store's, and the store's is how much shared memory the machine has gained.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+from local_cluster import local_cluster
+from pyarrow import parquet
+
+import rayquant
+from rayquant.events import Event, LayerDone, Notice, Started, TaskDone
+from rayquant.formats.tensor_files import read_model_headers
+from rayquant.storage import Folder
+
+GIB = 2**30
+
+
+def kilobytes(path: str) -> dict[str, int]:
+    return {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", Path(path).read_text())}
+
+
+class MemoryWatch(threading.Thread):
+    def __init__(self, spill: Path) -> None:
+        super().__init__(daemon=True)
+        self.spill, self.peaks, self.shared = spill, Counter[str](), kilobytes("/proc/meminfo")["Shmem"]
+
+    def run(self) -> None:
+        driver, processes = psutil.Process(), []
+        for tick in range(10**9):
+            with suppress(OSError, psutil.Error):
+                if tick % 10 == 0:
+                    processes = [(process.pid, process.name()) for process in (driver, *driver.children(True))]
+                    self.peaks |= Counter(spill=sum(file.stat().st_size for file in self.spill.rglob("*")))
+                self._sample(processes, driver.pid)
+            time.sleep(0.1)
+
+    def _sample(self, processes: list[tuple[int, str]], driver: int) -> None:
+        found = {(pid, name): kilobytes(f"/proc/{pid}/status") for pid, name in processes if psutil.pid_exists(pid)}
+        own = {key: sizes.get("RssAnon", 0) + sizes.get("RssFile", 0) for key, sizes in found.items()}
+        # Libraries' pages are shared, so they count once.
+        heaps = sum(s.get("RssAnon", 0) for s in found.values()) + max(s.get("RssFile", 0) for s in found.values())
+        store = kilobytes("/proc/meminfo")["Shmem"] - self.shared
+        self.peaks |= Counter(
+            total=heaps + store,
+            without_store=heaps,
+            store=store,
+            actor=max((size for (_, name), size in own.items() if name.startswith("ray::Actor")), default=0),
+            driver=next(size for (pid, _), size in own.items() if pid == driver),
+        )
+
+
+def needed_bytes(model: Folder, out: Folder, nodes: int, tokens: int) -> dict[str, float]:
+    """What `refined` cannot do without on each node, with lanes and expert groups shared evenly.
+
+    It reads each layer's source and packed weights to advance, and its share of the experts to solve them. It receives
+    the other nodes' rows for those experts, as three bf16 matrices, and on average their half of each Gram matrix.
+    """
+    config, report = (
+        json.loads(model.read("config.json")),
+        parquet.read_table(f"{out}/rayquant-report.parquet").to_pylist(),
+    )
+    source, packed = ({k: e for k, e in read_model_headers(f).items() if ".layers." in k} for f in (model, out))
+    experts = sum(entry.nbytes for key, entry in source.items() if ".experts." in key)
+    read = sum(entry.nbytes for entries in (source, packed) for entry in entries.values()) + experts / nodes
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    slots = sum(row["kept_tokens"] for row in report if row["expert"] is not None) / 3
+    # A token that goes to several of a node's experts need travel only once, but Ray moves one object for each group.
+    rows = min(slots, nodes * tokens * layers) * 3 * 2 * hidden * (nodes - 1) / nodes**2
+    grams = layers * 9 * 4 * hidden**2 * (nodes - 1) / nodes
+    return {"read": read, "received": rows + grams}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("out")
+    parser.add_argument("settings", nargs="*", metavar="NAME=VALUE")
+    parser.add_argument("--calibration", required=True)
+    parser.add_argument("--nodes", type=int, default=0)
+    parser.add_argument("--kill-node", action="store_true")
+    args = parser.parse_intermixed_args()
+    settings = {"calibration": args.calibration} | dict(pair.split("=", 1) for pair in args.settings)
+    tasks: list[TaskDone] = []
+    marks, notices = {}, []
+    with ExitStack() as stack:
+        spill = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        watch, nodes = MemoryWatch(spill), []
+        if args.nodes:
+            cluster = stack.enter_context(local_cluster(num_cpus=0, object_spilling_directory=str(spill)))
+            nodes = [cluster.add_node(num_cpus=1, object_store_memory=2 * GIB) for _ in range(args.nodes)]
+            settings |= {"threads": 1}
+        place = {"address": cluster.address} if args.nodes else {"spill_dir": spill}
+
+        def listen(event: Event) -> None:
+            match event:
+                case Started():
+                    marks.setdefault("first", time.time())
+                case LayerDone():
+                    marks["last"] = time.time()
+                case Notice(message):
+                    notices.append(message)
+                case TaskDone():
+                    tasks.append(event)
+                    solved = sum(task.stage.name.startswith("solving experts") for task in tasks)
+                    if args.kill_node and solved == 16 and "killed" not in marks:
+                        marks["killed"] = time.time()
+                        cluster.crash(nodes[0])
+
+        watch.start()
+        summary = rayquant.quantize(args.model, args.out, on_event=listen, **settings, **place)
+        peaks = dict(watch.peaks)
+    forecast = rayquant.plan(args.model, **settings, **({"workers": args.nodes} if args.nodes else {}))
+    print(json.dumps(figures(args, summary, forecast, tasks, marks, peaks) | {"notices": notices[1:]}, indent=1))
+
+
+def figures(args, summary, forecast, tasks: list[TaskDone], marks: dict[str, float], peaks: dict[str, int]) -> dict:
+    span, busy, stages = marks["last"] - marks["first"], Counter(), Counter()
+    read, received = Counter(), Counter()
+    for task in tasks:
+        busy[task.actor] += task.seconds * (task.role != "storage")
+        stages[re.sub(r" [\d-]+$", "", task.stage.name)] += task.seconds
+        read[task.node] += task.read_bytes
+        received[task.node] += task.received_bytes
+    routed = [record.tokens for record in summary.report.records if record.expert is not None and record.layer == 0]
+    result = {
+        "seconds": round(summary.seconds, 1),
+        "seconds in layers": round(span, 1),
+        "tokens": summary.tokens,
+        "fewest and most tokens for an expert": [min(routed, default=0), max(routed, default=0)],
+        "peak GiB": {name: round(size / GIB, 2) for name, size in peaks.items()},
+        "planned GiB": {
+            "actor": round(forecast.actor_memory_bytes / GIB, 2),
+            "store": round(forecast.object_store_bytes / GIB, 2),
+        },
+        "output bytes, and planned": [summary.weight_bytes, forecast.output_bytes],
+        "busy": {actor: round(seconds / span, 3) for actor, seconds in busy.items()},
+        "actor seconds": {name: round(seconds, 1) for name, seconds in stages.most_common()},
+        "GiB read, received": {node: [round(count[node] / GIB, 2) for count in (read, received)] for node in read},
+    }
+    if args.nodes:
+        needed = needed_bytes(Folder.at(args.model), Folder.at(args.out), args.nodes, summary.tokens)
+        result["GiB needed"] = [round(size / GIB, 2) for size in needed.values()]
+    return result
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""Actors that die, hang or raise, on a real cluster. Whatever finishes has the bytes of an undisturbed run."""
+
+import asyncio
+import errno
+import random
+import signal
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from faults import after_call, raising, signalled
+
+from rayquant import RayquantError, status
+from rayquant.actors.launcher import Launcher
+from rayquant.actors.pool import Pool
+from rayquant.events import LayerDone, TaskDone
+from rayquant.storage import Folder
+
+STATISTICS = "rayquant.methods.statistics.Statistics.of"
+SWEEP = "rayquant.kernels.columns.ColumnSolver.sweep"
+WRITE = "rayquant.actors.worker.Worker.write"
+
+
+def layers_done(job):
+    return [event.layer for event in job.events if isinstance(event, LayerDone)]
+
+
+def test_an_actor_killed_while_it_accumulates_or_solves_costs_one_task(job, faults):
+    faults.at("observing self_attn.o_proj", 0, inside=after_call(STATISTICS, signalled(), calls=[2]))
+    faults.at("solving experts 2-3", 1, inside=after_call(SWEEP, signalled()))
+    job.finishes_unchanged(workers=3)
+    assert [faults.calls[f"solving experts {group}", 1] for group in ("0-1", "2-3", "4-5", "6-7")] == [1, 2, 1, 1]
+    assert job.notices.count("Lost actor") == 2
+    assert "Going back" not in job.notices
+
+
+def test_activations_outlive_the_actor_that_made_them(job, faults):
+    import ray
+
+    faults.at("advancing", 0, after=lambda pool, member: ray.kill(member.handle))
+    job.finishes_unchanged(workers=1)
+    done = [(event.stage.name, event.actor) for event in job.events if isinstance(event, TaskDone)]
+    assert {actor for _, actor in done} == {0, 1}
+    assert {actor for name, actor in done if name == "embedding"} == {0}
+    assert "Going back" not in job.notices
+
+
+def test_a_file_that_was_never_reported_is_removed(job, faults):
+    faults.at("solving experts 0-1", 0, inside=after_call(WRITE, signalled()))
+    out = job.run(workers=2, stop_after_layer=0)
+    assert len(list((out / ".rayquant-work" / "layer-0000").glob("experts-0000-*"))) == 1
+    job.finishes_unchanged()
+
+
+def test_a_frozen_actor_is_replaced(job, faults):
+    faults.at("solving experts", 0, inside=after_call(SWEEP, signalled(signal.SIGSTOP)))
+    job.finishes_unchanged(workers=2, actor_timeout=5)
+    assert "did not answer for 5 s" in job.notices
+
+
+@pytest.mark.slow
+def test_a_task_that_hangs_in_a_live_actor_is_redone(job, faults):
+    faults.at("routing", 0, inside=lambda task: lambda *_: time.sleep(600))
+    job.finishes_unchanged(workers=2, task_timeout=10)
+    assert "ran for over 10 s" in job.notices
+
+
+@pytest.mark.slow
+def test_a_task_that_always_kills_its_actor_is_given_up(job, faults):
+    faults.at("solving experts 4-5", 1, inside=after_call(SWEEP, signalled()), times=3)
+    with pytest.raises(
+        RayquantError, match=r"While solving experts 4-5 in layer 1: the actor was lost 3 times, .* died"
+    ):
+        job.run(workers=2)
+    job.finishes_unchanged()
+    assert layers_done(job) == [1]
+
+
+def test_an_actor_that_cannot_start_is_not_tried_again(cold_job, monkeypatch):
+    import ray
+
+    started, start = [], Launcher.start
+
+    def start_badly(launcher, role):
+        launcher.threads = -1
+        started.append(start(launcher, role))
+        return started[-1]
+
+    monkeypatch.setattr(Launcher, "start", start_badly)
+    with pytest.raises(RayquantError, match=r"could not start \(RuntimeError: set_num_threads expects a positive"):
+        cold_job.run(workers=1)
+    (actor,) = started
+    with pytest.raises(ray.exceptions.ActorDiedError):
+        ray.get(actor.pulse.remote(), timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ValueError("a bug in the solver"), "ValueError: a bug in the solver"),
+        (torch.OutOfMemoryError("CUDA out of memory"), "the device ran out of memory; lower --memory-budget"),
+    ],
+)
+def test_an_error_in_one_group_stops_the_others_and_keeps_earlier_layers(job, faults, error, message):
+    faults.at("solving experts", 1, inside=after_call(SWEEP, raising(error)))
+    with pytest.raises(RayquantError, match=rf"While solving experts \d-\d in layer 1: {message}\."):
+        job.run(workers=1)
+    assert sum(count for (name, layer), count in faults.calls.items() if "experts" in name and layer == 1) == 1
+    found = status(job.out)
+    assert (found.state, found.committed_layers) == ("failed", 1)
+    assert message in found.message
+    job.finishes_unchanged()
+    assert layers_done(job) == [1]
+
+
+def test_a_full_disk_is_named_and_leaves_no_manifest(job, faults):
+    def on_a_full_disk(task):
+        def write_to_full_device(stream):
+            with open("/dev/full", "wb", buffering=0) as device:  # noqa: PTH123
+                device.write(b"x")
+
+        return lambda worker, *_: worker.work.create("layer-0001/part", write_to_full_device)
+
+    faults.at("solving experts", 1, inside=on_a_full_disk)
+    with pytest.raises(RayquantError, match=f"the disk that holds {job.out}/.rayquant-work is full"):
+        job.run()
+    left = {file.name for file in (job.out / ".rayquant-work" / "layer-0001").iterdir()}
+    assert not any(name.startswith(("manifest", "part")) for name in left)
+    job.finishes_unchanged()
+
+
+def test_results_that_come_late_out_of_order_or_twice_change_nothing(job, monkeypatch):
+    call, delays = Pool._call, random.Random(0)
+
+    async def unruly(pool, order, slot, member):
+        if delays.random() < 0.5:
+            await call(pool, order, slot, member)
+        result = await call(pool, order, slot, member)
+        await asyncio.sleep(delays.random() / 20)
+        return result
+
+    monkeypatch.setattr(Pool, "_call", unruly)
+    job.finishes_unchanged(workers=3)
+    assert {record.kept_tokens for record in job.summary.report.records if record.expert is None} == {
+        job.summary.tokens
+    }
+
+
+def test_storage_that_fails_briefly_is_tried_again(job, faults):
+    hiccup = raising(OSError(errno.EIO, "the storage timed out"))
+    faults.at("solving experts", 0, inside=after_call("secrets.token_hex", hiccup, [2, 3]))
+    job.finishes_unchanged()
+
+
+@pytest.mark.slow
+def test_storage_that_keeps_failing_stops_the_job_resumably(job, faults):
+    outage = raising(OSError(errno.EIO, "the storage timed out"))
+    faults.at("solving experts", 1, inside=after_call("secrets.token_hex", outage, range(2, 99)))
+    with pytest.raises(RayquantError, match=r"in layer 1: OSError: .* the storage timed out"):
+        job.run()
+    job.finishes_unchanged()
+    assert layers_done(job) == [1]
+
+
+def test_a_node_that_does_not_share_the_storage_is_named(job, monkeypatch, tmp_path):
+    assign, elsewhere = Pool.assign, Folder.at(tmp_path / "same-name-on-another-disk")
+    elsewhere.write("rayquant.json", b"{}")
+    monkeypatch.setattr(Pool, "assign", lambda pool, assignment: assign(pool, replace(assignment, work=elsewhere)))
+    with pytest.raises(RayquantError, match=r"on node .+ \(\w{8}\): it cannot see .*, which all nodes must share"):
+        job.run()
+
+
+def test_nan_in_the_activations_is_named(job, faults):
+    def poisoned(task):
+        def advance(worker, *arguments):
+            outcome = task(worker, *arguments)
+            outcome.payloads[0][0][0].value[0, 0] = torch.nan
+            return outcome
+
+        return advance
+
+    faults.at("advancing", 0, inside=poisoned)
+    with pytest.raises(RayquantError, match=r"in layer 1: .* NaN or infinite"):
+        job.run()
+    assert not (job.out / "config.json").exists()
+    job.finishes_unchanged()
+
+
+def test_writing_to_received_activations_leaves_the_stored_ones_alone(job, faults):
+    def scribbling(task):
+        def survey(worker, layer, sites, lane):
+            before = lane.activations.get()[0][0].value.clone()
+            lane.activations.get()[0][0].value.zero_()
+            assert torch.equal(lane.activations.get()[0][0].value, before)
+            return task(worker, layer, sites, lane)
+
+        return survey
+
+    faults.at("observing the source", 1, inside=scribbling)
+    job.finishes_unchanged()

@@ -1,0 +1,159 @@
+"""Sources, work and outputs in a bucket, on a real S3 server on loopback, and models on a stand-in for the hub."""
+
+import json
+import logging
+import threading
+import uuid
+from pathlib import Path
+
+import boto3
+import pytest
+import tiny
+from commands import Command
+from hub_server import running_hub
+from moto.server import ThreadedMotoServer
+from outputs import digests
+
+import rayquant
+from rayquant import RayquantError
+from rayquant.actors.startup import environment
+from rayquant.events import LayerDone, TaskDone
+from rayquant.storage import Folder
+from rayquant.storage.node_cache import NodeCache
+
+SECRET = "not-for-any-log"
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+class Bucket:
+    def __init__(self, endpoint):
+        keys = {"aws_access_key_id": "key", "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+        self.name, self.client = uuid.uuid4().hex, boto3.client("s3", endpoint_url=endpoint, **keys)
+        self.client.create_bucket(Bucket=self.name)
+
+    def upload(self, folder, prefix):
+        for file in folder.iterdir():
+            self.client.upload_file(str(file), self.name, f"{prefix}/{file.name}")
+        return f"s3://{self.name}/{prefix}"
+
+    def keys(self, prefix):
+        listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
+        return [item["Key"] for item in listed if not item["Key"].endswith("/")]
+
+    def download(self, prefix, folder):
+        folder.mkdir()
+        for key in self.keys(prefix):
+            self.client.download_file(self.name, key, str(folder / key.removeprefix(f"{prefix}/")))
+        return folder
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch):
+    """The keys are the driver's alone: the cluster started without them."""
+    variables = {"ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": SECRET, "REGION": "us-east-1", "ENDPOINT_URL": endpoint}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    return Bucket(endpoint)
+
+
+def files_holding(text, *folders):
+    files = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())
+    return [file for file in files if text.encode() in file.read_bytes()]
+
+
+def test_a_job_wholly_in_a_bucket_resumes_and_cleans_up(job, bucket, rows_file, nodes, tmp_path):
+    local, job.source, job.out = job.source, bucket.upload(job.source, "source"), f"s3://{bucket.name}/out/"
+    work = f"s3://{bucket.name}/work"
+    job.run(work_dir=work, stop_after_layer=0)
+    assert (rayquant.status(job.out).state, rayquant.status(job.out).committed_layers) == ("stopped", 1)
+    assert bucket.keys("work/activations-0001/manifest")
+    job.run(work_dir=work, workers=2)
+    assert [event.layer for event in job.events if isinstance(event, LayerDone)] == [1]
+    copy = bucket.download("out", tmp_path / "copy")
+    assert digests(copy) == job.wanted
+    assert digests(copy, "tokenizer*") == digests(local, "tokenizer*")
+    assert not bucket.keys("work") and not bucket.keys("out/.")
+    (tmp_path / "text.txt").write_text("w4 w9 w200 w17")
+    remote, here = (
+        rayquant.evaluate(*pair, text=tmp_path / "text.txt") for pair in ((job.source, job.out), (local, copy))
+    )
+    assert remote == here
+    assert not files_holding(SECRET, nodes.home, copy)
+
+
+def test_a_login_in_a_uri_is_used_and_never_shown(job, endpoint, tmp_path):
+    bucket = Bucket(endpoint)
+    job.out = f"s3://key:{SECRET}@{bucket.name}/out?endpoint_override={endpoint}&region=us-east-1"
+    job.run()
+    assert job.summary.out == f"s3://{bucket.name}/out"
+    assert digests(bucket.download("out", tmp_path / "copy")) == job.wanted
+    with pytest.raises(RayquantError, match="belongs to another job") as caught:
+        job.run(bits=8)
+    assert SECRET not in f"{caught.value} {job.events} {Folder.at(job.out)!r}"
+
+
+def test_a_missing_bucket_or_model_is_named(bucket, models):
+    with pytest.raises(RayquantError, match=f"s3://{bucket.name}/nothing does not exist"):
+        rayquant.plan(f"s3://{bucket.name}/nothing")
+    with pytest.raises(RayquantError, match="no-such-bucket"):
+        rayquant.plan("s3://no-such-bucket/model")
+
+
+def test_a_nodes_actors_fetch_a_range_once_and_keep_only_so_much(bucket, tmp_path):
+    folder, size = Folder.at(f"s3://{bucket.name}/data"), 1 << 17
+    content = b"".join(bytes([number]) * size for number in range(8))
+    folder.write("file", content)
+    fetched = []
+
+    def read(number):
+        buffer = bytearray(size)
+        fetched.append(NodeCache(tmp_path / "cache", 3 * size).read_into(folder, "file", number * size, buffer))
+        assert buffer == content[number * size :][:size]
+
+    actors = [threading.Thread(target=read, args=[0]) for _ in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, actors))
+    assert sorted(fetched) == [0, 0, 0, size]
+    for number in range(8):
+        read(number)
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").iterdir()) <= 3 * size
+
+
+def test_an_index_cannot_name_files_outside_the_model(tmp_path):
+    source = tiny.save_model("llama", tmp_path / "source")
+    (source / "model.safetensors").rename(tmp_path / "other.safetensors")
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
+    with pytest.raises(RayquantError, match="lies outside it"):
+        rayquant.plan(source)
+
+
+def test_a_gated_hub_model_is_read_in_ranges_and_its_token_reaches_no_file(job, nodes, cluster, rows_file, tmp_path):
+    token = f"hf_{uuid.uuid4().hex}"
+    with environment({"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "node-cache")}):
+        node = nodes.add_node(num_cpus=1, resources={"online": 1}, object_store_memory=200 << 20)
+    with running_hub() as hub:
+        hub.add("lab/gated", {file.name: file.read_bytes() for file in job.source.iterdir()})
+        hub.gated, hub.token = {"lab/gated"}, token
+        variables = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.endpoint, "HF_HOME": str(tmp_path / "cache")}
+        settings = ("--calibration", rows_file, "--group-size", 32, "--threads", 1, "--dense-resource", "online")
+        command = Command("quantize", "lab/gated", job.out, *settings, join=cluster, HF_TOKEN=token, **variables)
+        assert command.finish() == 0, command.stderr
+    nodes.crash(node)
+    assert digests(job.out) == job.wanted
+    assert not [file for file in tmp_path.rglob("*.safetensors") if file.parent != job.out]
+    assert token not in command.stdout + command.stderr
+    assert not files_holding(token, nodes.home, tmp_path)
+
+
+def test_reads_are_counted(job):
+    job.run(method="rtn", calibration=None)
+    read = sum(event.read_bytes for event in job.events if isinstance(event, TaskDone))
+    assert 0.9 < read / (job.source / "model.safetensors").stat().st_size < 1.1
