@@ -16,6 +16,7 @@ import tiny
 import torch
 import transformers
 from family_checks import Family
+from in_process import Done
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rayquant import RayquantError
@@ -24,6 +25,14 @@ from rayquant.models.discovery import discover
 from rayquant.models.skeleton import Skeleton
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
+# Without these, the family's default config gives no model that runs.
+MISSING_DEFAULTS = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 6},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "nemotron": {"num_key_value_heads": 8},
+    **{family: {"head_dim": 128} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+}
 MOST_TINY_WEIGHTS = 30_000_000
 
 
@@ -39,7 +48,7 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
         return {"result": "untested", "note": "the sweep's sizes give no model that runs", "detail": repr(error)}
     try:
         layers = subject.check_transforms("refined")
-        subject.check_accounts("awq")
+        done = subject.check_accounts("awq")
     except RayquantError as error:
         has_begun = (folder / "unrounded-refined").exists()
         return {"result": "stops" if has_begun else "refused", "note": reason_in(error)}
@@ -51,13 +60,22 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
     folds = [bool(site.fold) for site in sites] + [layer.experts.folds for layer in layers if layer.experts]
     floats = sorted({name.rpartition(".")[2] for layer in layers for name in layer.skipped})
     note = f"float: {', '.join(floats)}" if floats else ""
-    return {"result": "passes", "folds": f"{sum(folds)} of {len(folds)}", "note": note}
+    return {"result": "passes", "folds": f"{sum(folds)} of {len(folds)}", "note": note} | try_loader(subject, done)
+
+
+def try_loader(subject: Family, done: Done) -> dict[str, str]:
+    try:
+        return {"loader": "plan says no" if subject.check_loader(done, subject.folder / "awq") else "loads"}
+    except Exception as error:
+        return {"loader": "FAILS", "detail": repr(error)}
 
 
 def try_full_size(family: str) -> dict[str, str]:
     """The check that precedes a job, on the family's default config."""
+    config = transformers.AutoConfig.for_model(family, **MISSING_DEFAULTS.get(family, {}))
+    config.is_encoder_decoder = False  # as a causal language model saves it
     try:
-        discover(Skeleton(transformers.AutoConfig.for_model(family), torch.bfloat16, torch.device("cpu")))
+        discover(Skeleton(config, torch.bfloat16, torch.device("cpu")))
     except RayquantError as error:
         return {"full_size": "refused", "full_size_note": reason_in(error)}
     return {"full_size": "accepted"}
@@ -68,9 +86,14 @@ def reason_in(error: RayquantError) -> str:
 
 
 def table(results: dict[str, dict[str, str]]) -> str:
-    lines = ["| Family | Tiny model | Folds | Default config | Notes |", "|---|---|---|---|---|"]
+    lines = ["| Family | Tiny model | Folds | transformers | Default config | Notes |", "|---|---|---|---|---|---|"]
     for family, row in sorted(results.items()):
-        cells = family, row["result"], row.get("folds", ""), row.get("full_size", ""), row["note"].replace("|", "/")
+        cells = (
+            family,
+            row["result"],
+            *(row.get(name, "") for name in ("folds", "loader", "full_size")),
+            row["note"].replace("|", "/"),
+        )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

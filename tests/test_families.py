@@ -118,6 +118,11 @@ def _without_prefix(tensors):
         tensors[key.removeprefix("transformer.")] = tensors.pop(key)
 
 
+def _released_layers(tensors):
+    for key in [key for key in tensors if key.startswith("language_model.")]:
+        tensors[key.replace(".blocks.", ".layers.")] = tensors.pop(key)
+
+
 def _input_major_stacks(tensors):
     for key in [key for key in tensors if ".experts." in key and tensors[key].shape[1:] in ((96, 64), (64, 48))]:
         tensors[key] = tensors[key].mT.contiguous()
@@ -133,7 +138,13 @@ def _stacked(tensors):
 
 
 @pytest.mark.parametrize(
-    ("family", "change"), [("gpt2", _without_prefix), ("qwen3_vl_moe", _input_major_stacks), ("qwen3_5_moe", _stacked)]
+    ("family", "change"),
+    [
+        ("gpt2", _without_prefix),
+        ("qwen3_vl_moe", _input_major_stacks),
+        ("qwen3_5_moe", _stacked),
+        ("kimi_k25", _released_layers),
+    ],
 )
 def test_other_layouts_than_save_pretrained_writes(tmp_path, family, change):
     source = tiny.save_model(family, tmp_path / "source", torch.float32)

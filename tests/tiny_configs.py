@@ -37,22 +37,29 @@ TOWER_SIZES = {
     "head_dim": 16,
 }
 HALF_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
+SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OVERRIDES = {
+    "bailing_hybrid": {"n_group": 2, "num_experts_per_tok": 2, "topk_group": 1},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 96}},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": SHARING,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 8},
     "deepseek_v4": {
         "head_dim": 32,
         "layer_types": [
             "sliding_attention",
-            *["compressed_sparse_attention", "heavily_compressed_attention"],
+            "compressed_sparse_attention", "heavily_compressed_attention",
             "sliding_attention",
         ],
         "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
     },
-    "gemma4_text": {
-        "global_head_dim": 32,
-        "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-    },
+    "gemma4_text": SHARING | {"global_head_dim": 32},
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "kimi_linear": HALF_LINEAR,
     "llama4_text": {"interleave_moe_layer_step": 2, "num_experts_per_tok": 1},

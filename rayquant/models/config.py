@@ -36,7 +36,9 @@ def load_config(folder: Folder, settings: dict[str, Any], trusted: bool = False)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.json").write_text(json.dumps(without_quantization(settings) | {"model_type": family}))
-            return reader(scratch)
+            config = reader(scratch)
+        config.get_text_config()  # raises if there are several
+        return config
     except Exception as error:
         raise RayquantError(f"{folder / 'config.json'} is not a valid {family} config ({first_line(error)}).") from None
 

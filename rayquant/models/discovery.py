@@ -208,9 +208,14 @@ def _tail_of(probe: Probe, site: Site) -> Tail | None:
     parent = probe.visits.get(site.tap.rpartition(".")[0])
     if parent is None or [linear.name for linear in site.linears] != [site.tap]:
         return None
-    own, returned = probe.visits[site.tap].output, parent.output
+    own, returned = probe.visits[site.tap].returned, parent.returned
+    # The block must not have written into it.
+    if hidden_states(returned) is not own or not torch.equal(
+        probe.visits[site.tap].output, hidden_states(parent.output)
+    ):
+        return None
     if returned is own:
         return Tail(parent.name, 0)
-    if type(returned) is tuple and returned[0] is own and all(rest is None for rest in returned[1:]):
+    if type(returned) is tuple and all(rest is None for rest in returned[1:]):
         return Tail(parent.name, len(returned))
     return None

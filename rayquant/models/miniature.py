@@ -11,7 +11,7 @@ from rayquant.errors import RayquantError
 from rayquant.models.config import Config
 from rayquant.models.skeleton import Skeleton, install
 
-_ROWS, _TOKENS = 2, 13
+_ROWS, _TOKENS = 2, 23
 _MOST_WEIGHTS = 1 << 29
 _PLACE = re.compile(r"layer_(idx|id|index|number|num)")
 

@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.models.adapters import InputMajorLinear
+from rayquant.models.adapters import InputMajorLinear, Llama4Experts
 from rayquant.models.folds import touched_keys
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import ExpertNames, Experts, LayerNames, LayerStructure, ModelNames
@@ -47,6 +47,8 @@ class Namer:
 
     def stock_loader_stacks(self, names: ExpertNames) -> bool:
         """Whether transformers can load this family's experts from one linear each."""
+        if any(isinstance(module, Llama4Experts) for module in self.skeleton.layers.modules()):
+            return True  # it swaps them for a list of linears
         return self.name_of(f"{names.module(0, names.projections[-1])}.weight")[0] in self.tensors
 
     def converted(self, keys: Sequence[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
@@ -77,6 +79,12 @@ class Namer:
             )
         outer = skeleton.outer_names()
         return ModelNames({name: found.key_of(name) for name in outer}, tuple(layers), found.converted(outer))
+
+    def converts_as_weight(self, key: str) -> bool:
+        """Whether a quantizer in transformers takes this key for a packed weight, because of how it is converted."""
+        pattern = None if _EXPERT_KEY.fullmatch(key) else self._renamed(key)[1]
+        sources = self._converter(key, pattern)._original_source_patterns if pattern else ()
+        return bool(sources) and all(source.endswith(".weight") for source in sources)
 
     def only_transposes(self, key: str) -> bool:
         operations = self._converter(key, self._renamed(key)[1]).operations

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from rayquant.models.patching import as_rows, forwards_replaced
 from rayquant.models.product_watch import ProductWatch
@@ -26,12 +27,12 @@ class Visit:
     module: nn.Module
     input: Tensor | None
     output: Any = None
-    versions: tuple[int, ...] = ()
+    """A copy, since later code may write into what was `returned`."""
+    returned: Any = None
 
     @property
     def is_intact(self) -> bool:
-        """Whether nothing has written into the output since."""
-        return self.versions == _versions(self.output)
+        return same_tensors(self.output, self.returned)
 
 
 class Probe:
@@ -57,9 +58,9 @@ class Probe:
             is_input = isinstance(first, Tensor) and first.is_floating_point() and first.ndim > 1
             visit = Visit(name, module, as_rows(first).clone() if first is not None and is_input else None)
             visits.append(visit)
-            visit.output = forward(*args, **kwargs)
-            visit.versions = _versions(visit.output)
-            return visit.output
+            visit.returned = forward(*args, **kwargs)
+            visit.output = tree_map_only(Tensor, Tensor.clone, visit.returned)
+            return visit.returned
 
         watchers = {
             module: partial(watch, name, module, (stand_ins or {}).get(module, module.forward))
@@ -79,10 +80,6 @@ class Probe:
         call = self.call
         with installed(self.layer, changes or {}):
             return call.state(self.layer(call.args[0].clone(), *call.args[1:], **call.kwargs))
-
-
-def _versions(output: Any) -> tuple[int, ...]:
-    return tuple(tensor._version for tensor in tensors_in(output))
 
 
 def same_tensors(left: Any, right: Any) -> bool:

@@ -17,6 +17,11 @@ def verdicts(layout: Layout) -> dict[str, Limit | None]:
             silent=True,
         ),
         Limit(
+            (TRANSFORMERS,),
+            "it cannot merge or split this family's float tensors in a quantized checkpoint",
+            lambda o: o.is_compressed_tensors and any(map(layout.facts.namer.converts_as_weight, layout.passed)),
+        ),
+        Limit(
             (VLLM, SGLANG, TRANSFORMERS),
             "it takes a layer's experts as one module, and some may be left float",
             lambda o: o.expert_schemes and settings.starved_experts == "float",

@@ -140,7 +140,7 @@ class Layout:
         modules = {module_of(k) for k in keys if k.endswith(".weight") and len(facts.checkpoint.weights[k].shape) == 2}
         trees = {scope.candidates[module].experts for module in scope.kept} - {""}
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
-        names = {skeleton.head_name, *facts.converted_modules}
+        names = {skeleton.head_name, *facts.unsolved_linears}
         for module in modules - self._fp8.keys():
             if (match := re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)) and {
                 match[1],

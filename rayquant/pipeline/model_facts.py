@@ -106,11 +106,12 @@ class ModelFacts:
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
 
     @property
-    def converted_modules(self) -> list[str]:
-        """The linears that transformers puts together from other tensors, by their names in its memory."""
-        root, layers = self.namer.skeleton.layers_name, enumerate(self.names.layers)
-        names = [*self.names.converted, *(f"{root}.{i}.{name}" for i, layer in layers for name in layer.converted)]
-        return [module_of(name) for name in names if name.endswith(".weight") and self.namer.tensors[name].ndim == 2]
+    def unsolved_linears(self) -> list[str]:
+        """Those that no job quantizes, by their names in transformers' memory, which a checkpoint need not have."""
+        skeleton, layers = self.namer.skeleton, enumerate(self.layers)
+        solved = {f"{skeleton.layers_name}.{index}.{one.name}" for index, layer in layers for one in layer.linears}
+        linears = (name for name, module in skeleton.model.named_modules() if isinstance(module, torch.nn.Linear))
+        return [name for name in linears if name not in solved]
 
     @cached_property
     def extra_layers(self) -> dict[str, str]:
