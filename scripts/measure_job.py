@@ -4,7 +4,7 @@ python scripts/measure_job.py MODEL OUT --calibration ROWS.jsonl [--nodes 3] [--
 
 With --nodes, that many nodes start on this machine, each with one single-thread actor. --kill-node crashes the first
 of them halfway through the first layer's experts. Memory is sampled ten times a second. A process's own memory is its
-resident pages without the object store's, and the store's is how much shared memory the machine has gained.
+resident pages without the object store's, and the store's is the pages of its file that were ever used.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def kilobytes(path: str) -> dict[str, int]:
 class MemoryWatch(threading.Thread):
     def __init__(self, spill: Path) -> None:
         super().__init__(daemon=True)
-        self.spill, self.peaks, self.shared = spill, Counter[str](), kilobytes("/proc/meminfo")["Shmem"]
+        self.spill, self.peaks = spill, Counter[str]()
 
     def run(self) -> None:
         driver, processes = psutil.Process(), []
@@ -53,7 +53,8 @@ class MemoryWatch(threading.Thread):
         own = {key: sizes.get("RssAnon", 0) + sizes.get("RssFile", 0) for key, sizes in found.items()}
         # Libraries' pages are shared, so they count once.
         heaps = sum(s.get("RssAnon", 0) for s in found.values()) + max(s.get("RssFile", 0) for s in found.values())
-        store = kilobytes("/proc/meminfo")["Shmem"] - self.shared
+        files = (file for pid, name in processes if name == "raylet" for file in Path(f"/proc/{pid}/fd").iterdir())
+        store = 512 * sum(file.stat().st_blocks for file in files if str(file.readlink()).startswith("/dev/shm/plasma"))
         self.peaks |= Counter(
             total=heaps + store,
             without_store=heaps,

@@ -9,6 +9,6 @@ METHODS = {
     "gptq": Method("quantized", gptq.solve),
     "refined": Method("both", refined.solve, refined.channel_scales, refined.refit),
     "tuned": Method(
-        "both", partial(refined.solve, grids=32, sweeps=3), refined.channel_scales, refined.refit, trains=True
+        "both", partial(refined.solve, grids=16, sweeps=2), refined.channel_scales, refined.refit, trains=True
     ),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +19,14 @@ Loss = Callable[[list[Tensor]], Tensor]
 class Phase(NamedTuple):
     """The reaches say how far a code, and the logarithm of a scale, may move if every gradient agrees."""
 
-    epochs: int
+    epochs: float
+    least_steps: int
     code_reach: float
     scale_reach: float
 
 
 # Scales alone first. Moving codes undoes the solver's cancellations before it finds its own, and may never catch up.
-PHASES = (Phase(epochs=3, code_reach=0.0, scale_reach=0.03), Phase(epochs=4, code_reach=0.8, scale_reach=0.03))
+PHASES = (Phase(1.0, 16, code_reach=0.0, scale_reach=0.03), Phase(0.5, 12, code_reach=0.8, scale_reach=0.03))
 
 
 class TrainableWeight:
@@ -50,38 +52,37 @@ class TrainableWeight:
 def train(
     start: Sequence[Quantized], schemes: Sequence[Scheme], batches: Sequence[Loss], held_out: Sequence[Loss], seed: int
 ) -> list[Quantized]:
-    """The state that does best on `held_out` after any epoch, or `start` if none beats it."""
+    """The state that does best on `held_out` after any phase, or `start` if none beats it."""
     if not (start and batches and held_out):
         return list(start)
     random = torch.Generator().manual_seed(seed)
     best, least = list(start), _held_out_loss(start, held_out)
     for phase in PHASES:
-        for state in _epochs(list(map(TrainableWeight, best, schemes)), phase, batches, random):
-            if (loss := _held_out_loss(state, held_out)) < least:
-                best, least = state, loss
+        state = _trained(list(map(TrainableWeight, best, schemes)), phase, batches, random)
+        if state and (loss := _held_out_loss(state, held_out)) < least:
+            best, least = state, loss
     return best
 
 
-def _epochs(
+def _trained(
     weights: Sequence[TrainableWeight], phase: Phase, batches: Sequence[Loss], random: torch.Generator
-) -> Iterator[list[Quantized]]:
-    """Adam, with rates that fall in a straight line to zero. Yields the state as it would be stored."""
-    steps = phase.epochs * len(batches)
+) -> list[Quantized] | None:
+    """Adam, with rates that fall in a straight line to zero. The state as it would be stored, if it is finite."""
+    steps = max(phase.least_steps, round(phase.epochs * len(batches)))
     groups: list[dict[str, Any]] = [{"params": [w.log_gain for w in weights], "lr": 2 * phase.scale_reach / steps}]
     if phase.code_reach:
         groups.append({"params": [w.codes.requires_grad_() for w in weights], "lr": 2 * phase.code_reach / steps})
     optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
     decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-    for _ in range(phase.epochs):
-        for index in torch.randperm(len(batches), generator=random).tolist():
-            with torch.enable_grad(), _deterministic():
-                batches[index]([weight.value() for weight in weights]).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            decay.step()
-        if not all(weight.log_gain.isfinite().all() for weight in weights):
-            return
-        yield [weight.stored() for weight in weights]
+    epochs = (torch.randperm(len(batches), generator=random).tolist() for _ in range(steps))
+    for index in islice(chain.from_iterable(epochs), steps):
+        with torch.enable_grad(), _deterministic():
+            batches[index]([weight.value() for weight in weights]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        decay.step()
+    is_finite = all(weight.log_gain.isfinite().all() for weight in weights)
+    return [weight.stored() for weight in weights] if is_finite else None
 
 
 @contextmanager
