@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 
@@ -39,10 +40,34 @@ def read_fields(words, bits):
     return torch.from_numpy(fields @ (1 << np.arange(bits)))
 
 
-def decode(leaves, config):
+def matches(module, entries):
+    """As compressed-tensors reads `targets` and `ignore`."""
+    return any(re.match(entry[3:], module) if entry.startswith("re:") else entry == module for entry in entries)
+
+
+def is_ignored(module, config):
+    return matches(module, config["ignore"])
+
+
+def scheme_of(module, config):
+    """The bits, group size and symmetry that a loader expects of a linear, or None if it expects floats."""
+    if config["quant_method"] != "compressed-tensors":
+        hits = (item for item in config.get("dynamic", {}).items() if re.match(item[0][2:], module))
+        pattern, overrides = next(hits, ("+:", {}))
+        own = config | overrides
+        return None if pattern[0] == "-" else (own["bits"], own["group_size"], own.get("sym"))
+    if is_ignored(module, config):
+        return None
+    groups = config["config_groups"].values()
+    named = [group for group in groups if matches(module, group["targets"])]
+    (group,) = named or [group for group in groups if "Linear" in group["targets"]]
+    return group["weights"]["num_bits"], group["weights"].get("group_size", -1), group["weights"]["symmetric"]
+
+
+def decode(leaves, config, module="linear"):
     """One linear's float32 weight."""
+    bits = scheme_of(module, config)[0]
     if config["quant_method"] == "compressed-tensors":
-        bits = config["config_groups"]["group_0"]["weights"]["num_bits"]
         rows, columns = leaves["weight_shape"].tolist()
         codes, scales = read_fields(leaves["weight_packed"], bits)[:, :columns], leaves["weight_scale"]
         zeros = torch.full(scales.shape, 1 << (bits - 1))
@@ -53,8 +78,8 @@ def decode(leaves, config):
         place = [8 * (row // 8) + [0, 4, 1, 5, 2, 6, 3, 7][row % 8] for row in range(len(scales))]
         codes, zeros = (read_fields(leaves[leaf], 4).T[place] for leaf in ("qweight", "qzeros"))
     else:
-        codes, scales = read_fields(leaves["qweight"].T, config["bits"]), leaves["scales"].T
-        zeros = read_fields(leaves["qzeros"], config["bits"]).T + (config["checkpoint_format"] == "gptq")
+        codes, scales = read_fields(leaves["qweight"].T, bits), leaves["scales"].T
+        zeros = read_fields(leaves["qzeros"], bits).T + (config["checkpoint_format"] == "gptq")
     group = torch.arange(codes.shape[1]) * scales.shape[1] // codes.shape[1]
     return (codes - zeros[:, group]) * scales.float()[:, group]
 
@@ -67,7 +92,7 @@ def float_tensors(folder):
             packed.setdefault(module, {})[leaf] = tensor
         else:
             floats[key] = tensor
-    return floats | {f"{module}.weight": decode(leaves, config) for module, leaves in packed.items()}
+    return floats | {f"{module}.weight": decode(leaves, config, module) for module, leaves in packed.items()}
 
 
 def float_model(folder):
@@ -99,10 +124,10 @@ def restack_experts(tensors, interleaved):
             tensors |= {f"{prefix}.gate_up_proj{suffix}": first, f"{prefix}.down_proj{suffix}": down}
 
 
-def load_strictly(folder):
+def load_strictly(folder, unused=()):
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not info["missing_keys"]
-    assert not info["unexpected_keys"]
+    assert not [key for key in info["unexpected_keys"] if not key.startswith(unused)]
     return model.requires_grad_(False)
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import tiny
 import torch
-from outputs import config_of, decode, digests, distance, float_tensors, tensors_of
+from outputs import config_of, decode, digests, distance, float_tensors, is_ignored, tensors_of
 
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.registry import FORMATS
@@ -94,7 +94,9 @@ def test_everything_else_survives(quantize, tmp_path):
     assert all(
         torch.equal(tensors[key], tensor) and tensors[key].dtype == tensor.dtype for key, tensor in extra.items()
     )
-    assert {"mtp.fc", "model.layers.4.mlp.up_proj"} < set(config_of(out)["quantization_config"]["ignore"])
+    assert all(
+        is_ignored(name, config_of(out)["quantization_config"]) for name in ("mtp.fc", "model.layers.4.mlp.up_proj")
+    )
     assert "lm_head.weight" not in tensors
     assert {key: value for key, value in config_of(out).items() if key != "quantization_config"} == config_of(source)
     index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]

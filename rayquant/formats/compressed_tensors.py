@@ -93,10 +93,16 @@ def _targets(declared: Declaration) -> Iterator[tuple[Scheme, list[str]]]:
     for scheme in declared.schemes:
         experts = [name for name, own in declared.experts.items() if own == scheme]
         # By layer alone, since loaders differ in what they call the block and the projections.
-        layers = (re.escape(re.sub(r".*?(\w+\.\d+)\..*", r"\1", name)) for name in experts)
+        layers = dict.fromkeys(map(_layer_pattern, experts))
         within = "" if len(experts) == len(declared.experts) else rf"\b({'|'.join(layers)})\b.*"
         patterns = [rf"re:.*{within}\.experts\..*"] if experts else []
         yield scheme, [*patterns, *(name for name, own in declared.linears.items() if own == scheme)]
+
+
+def _layer_pattern(module: str) -> str:
+    """Layers for multi-token prediction may be numbered from 0 again."""
+    layer = re.sub(r".*?((mtp\.)?\w+\.\d+)\..*", r"\1", module)
+    return re.escape(layer) if layer.startswith("mtp.") else rf"(?<!mtp\.){re.escape(layer)}"
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:

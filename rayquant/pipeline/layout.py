@@ -118,6 +118,8 @@ class Layout:
             raise RayquantError(f"{module} cannot be kept as it is, since only FP8 with float block scales can.")
         if self.scope.candidates[module].experts:
             raise RayquantError(f"{module} cannot be kept as it is, since it is a routed expert; keep it float.")
+        if weight.shape[1] % weight.block[1]:
+            raise RayquantError(f"{module} cannot be kept as it is, since its columns do not fill whole FP8 blocks.")
         self._fp8[module] = weight.block
         self.passed |= {f"{module}.weight": weight.values, f"{module}.weight_scale": scales}
 
@@ -131,14 +133,9 @@ class Layout:
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
         names = {skeleton.head_name}
         for module in modules - self._fp8.keys():
-            if (match := re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)) and {
-                match[1],
-                facts.extra_layers.get(module),
-            } & trees:
-                continue
-            names |= set(facts.spellings(module))
-            if (root := facts.extra_layers.get(module)) and root not in trees:
-                names.add(module.replace(root, f"{root}.mtp_block", 1))  # as vLLM calls it
+            routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
+            if not {routed and routed[1], facts.extra_layers.get(module)} & trees:
+                names |= set(facts.spellings(module))
         return sorted(names), sorted(trees)
 
     def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:

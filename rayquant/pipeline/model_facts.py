@@ -100,7 +100,9 @@ class ModelFacts:
         return self._layer_roots.get(match[1]) if match else None
 
     def spellings(self, module: str) -> list[str]:
-        """Its name on disk, and in transformers' memory if that differs."""
+        """Its name on disk, and any other that it has in a loader's memory."""
+        if (numbered := _NUMBERED_LAYER.match(module)) and numbered[1] in self._extra_roots:
+            return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
         name, as_is = self.namer.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
 
@@ -111,10 +113,14 @@ class ModelFacts:
         for key, weight in self.checkpoint.weights.items():
             module, numbered = module_of(key), _NUMBERED_LAYER.match(key)
             tree = re.match(r"(.+\.)?mtp(?=\.)", key)
-            root = numbered[1] if numbered else tree[0] if tree else None
+            root = tree[0] if tree else numbered[1] if numbered else None
             if root and len(weight.shape) > 1 and self.layer_of(module) is None and root not in self._known_roots:
                 found[module] = root
         return found
+
+    @cached_property
+    def _extra_roots(self) -> set[str]:
+        return set(self.extra_layers.values())
 
     @cached_property
     def _known_roots(self) -> set[str]:
