@@ -2,9 +2,11 @@
 
 import asyncio
 import signal
-import threading
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -19,11 +21,18 @@ class Extra:
 
     def __init__(self, cluster):
         self.cluster, self.resource, self.nodes = cluster, uuid.uuid4().hex, {}
+        self.thread = ThreadPoolExecutor(1)
 
     def add(self):
-        node = self.cluster.add_node(num_cpus=1, resources={self.resource: 1}, object_store_memory=200 << 20)
+        # Ray sets a signal handler for each node, which only the main thread may do.
+        with mock.patch("ray._private.utils.set_sigterm_handler"):
+            node = self.cluster.add_node(num_cpus=1, resources={self.resource: 1}, object_store_memory=200 << 20)
         self.nodes[node.node_id] = node
         return node
+
+    def add_later(self, seconds=0):
+        """On a thread that stays, since a node's processes end with the thread that started them."""
+        return self.thread.submit(lambda: (time.sleep(seconds), self.add()))
 
     def crash(self, node_id):
         self.cluster.crash(self.nodes.pop(node_id))
@@ -52,7 +61,7 @@ def tasks_by_node(job):
 
 def test_a_node_is_lost_with_its_activations_and_another_joins(cold_job, faults, extra):
     async def add_a_node(pool, member):
-        await asyncio.to_thread(extra.add)
+        await asyncio.wrap_future(extra.add_later())
         await until(lambda: pool.count("dense") == 2)
 
     first = extra.add()
@@ -71,7 +80,7 @@ def test_a_job_waits_for_its_first_node_and_gives_up_after_its_last(cold_job, fa
     with pytest.raises(RayquantError, match="No node of the cluster has the resource"):
         cold_job.run(**settings)
     faults.at("routing", 1, before=lambda pool, member: extra.crash(member.node_id))
-    threading.Timer(5, extra.add).start()
+    extra.add_later(5)
     with pytest.raises(RayquantError, match="No actor has been available for 40 s"):
         cold_job.run(**settings, wait_for_nodes=40)
     cold_job.finishes_unchanged(workers=1)

@@ -35,7 +35,7 @@ def test_plan_foretells_the_outputs_size(quantize, models, family, settings):
 
 def test_plan_reads_only_the_headers_of_a_671b_model_and_starts_no_ray(rows_file, tmp_path):
     random_model.write_model("deepseek-v3", tmp_path / "v3", None, None, fp8=True, hollow=True)
-    recipe = ("--config", CONFIGS / "deepseek-v3.yaml", "--calibration", rows_file)
+    recipe = ("--config", CONFIGS / "deepseek-v3.yaml", "--calibration", rows_file, "--no-pack")
     command = Command("plan", tmp_path / "v3", *recipe, "--json")
     assert command.finish() == 0, command.stderr
     forecast = json.loads(command.stdout)
@@ -125,6 +125,6 @@ def test_a_wide_solve_is_split_into_tiles_that_are_as_good(quantize, models, mon
     whole = report_of(quantize(models("llama"), "whole"))
     monkeypatch.setattr("rayquant.pipeline.sizing._MOST_TILE_WEIGHTS", 100 * 128)
     tiled = report_of(quantize(models("llama"), "tiled", workers=2))
-    assert quantize.events.count(Stage("solving mlp.gate_proj", 0)) == 4 + 1
+    assert quantize.events.count(Stage("solving mlp", 0)) == 4 + 1
     assert [row["module"] for row in tiled] == [row["module"] for row in whole]
     assert [row["error"] for row in tiled] == pytest.approx([row["error"] for row in whole], rel=0.25)

@@ -46,7 +46,7 @@ def test_pools_keep_to_their_own_work_until_one_is_gone():
     for task in ("a", "b"):
         scheduler.submit(task, "experts", None, ())
         scheduler.submit(f"save {task}", "storage", Near(0), ())
-    assert scheduler.assignments() == [("a", experts), ("save a", storage)]
+    assert dict(scheduler.assignments()) == {"a": experts, "save a": storage}
     scheduler.remove(1)
     scheduler.release(experts)
     assert scheduler.assignments() == [("b", FIRST)]

@@ -80,11 +80,12 @@ def _on_hub(model: str, download: bool) -> tuple[Folder, str]:
     if not _HUB_ID.fullmatch(model):
         raise RayquantError(f"The model folder {model} does not exist.")
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     try:
-        if not hub.constants.HF_HUB_OFFLINE and not (download and _fits_cache(model)):
+        if not constants.HF_HUB_OFFLINE and not (download and _fits_cache(model)):
             revision = hub.model_info(model).sha or "main"
-            return Folder.on_hub(hub.constants.ENDPOINT, model, revision), revision
+            return Folder.on_hub(constants.ENDPOINT, model, revision), revision
         folder = Folder.at(hub.snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS))
         return folder, Path(folder.path).name
     # The hub client raises its own errors, its HTTP library's and the file system's.
@@ -94,6 +95,7 @@ def _on_hub(model: str, download: bool) -> tuple[Folder, str]:
 
 def _fits_cache(model: str) -> bool:
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     if isinstance(config := hub.try_to_load_from_cache(model, "config.json"), str) and any(
         Path(config).parent.glob("*.safetensors")
@@ -101,7 +103,7 @@ def _fits_cache(model: str) -> bool:
         return True
     files = hub.list_repo_tree(model)
     size = sum(getattr(file, "size", 0) for file in files if not _matches(file.path, _OTHER_WEIGHTS))
-    return size < (Folder.at(hub.constants.HF_HUB_CACHE).free_bytes() or 0) / 2
+    return size < (Folder.at(constants.HF_HUB_CACHE).free_bytes() or 0) / 2
 
 
 def _stamp(folder: Folder, name: str) -> bytes:
