@@ -40,6 +40,8 @@ class Miniature:
         self.logits: Tensor = skeleton.model(input_ids=self.ids, use_cache=False).logits
         for hook in hooks:
             hook.remove()
+        if not self.logits.isfinite().all():
+            raise RayquantError("the logits are not finite")
         if self._ran != list(skeleton.layers):
             raise RayquantError("text does not pass through each layer exactly once")
 

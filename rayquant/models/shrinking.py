@@ -20,6 +20,8 @@ _SIZES = {
     r"index_topk|indexer_budget|compress_rates": 4,
     r"index_topk_blocks|index_block_size": 2,
     r"(mamba_)?chunk_size": 8,
+    r"(ssm_)?state_size|mamba_d_state|linear_(key_)?head_dim": 6,
+    r"linear_value_head_dim|mamba_head_dim": 10,
 }
 _HEAD_WIDTH = 8
 
@@ -35,11 +37,25 @@ def shrunken_configs(config: Config) -> Iterator[Config]:
                 setattr(text, name, _at_most(value, most))
         if getattr(text, "pad_token_id", None) is not None:
             text.pad_token_id = min(text.pad_token_id, 1)
-        if narrow_model and isinstance(heads := setting(text, "num_attention_heads"), int):
+        if narrow_model and isinstance(
+            heads := setting(text, "num_attention_heads") or settings.get("num_heads", 8), int
+        ):
             text.hidden_size = min(text.hidden_size, heads * _HEAD_WIDTH)
         if narrow_heads and settings.get("head_dim") and "qk_rope_head_dim" not in settings:
             text.head_dim = min(settings["head_dim"], _HEAD_WIDTH)
+        _fit_state_space_heads(text)
         yield small
+
+
+def _fit_state_space_heads(text: Config) -> None:
+    """Together they must be as wide as the expanded hidden states."""
+    settings = vars(text)
+    for heads, width, expand in (
+        ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+        ("num_heads", "head_dim", "expand"),
+    ):
+        if heads in settings and expand in settings and not settings.get("mamba_d_ssm"):
+            setattr(text, width, max(1, int(settings[expand] * text.hidden_size) // settings[heads]))
 
 
 def _at_most(value: Any, most: int) -> Any:

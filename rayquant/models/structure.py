@@ -104,7 +104,7 @@ class LayerStructure:
     reusable: tuple[str, ...]
     """Modules that run once a pass and hold no experts, whose outputs a later pass can reuse."""
     skipped: tuple[str, ...] = ()
-    """Linears other than routers that stay float, because calibration cannot observe them or a loader converts them."""
+    """Linears other than routers that stay float, because they cannot be calibrated or stored on their own."""
     hidden: int = 0
     """The values that a token brings into the layer."""
     reads_embedding: bool = False

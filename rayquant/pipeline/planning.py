@@ -86,7 +86,7 @@ class Planner:
         if unread := self.source.unread_weights():
             yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
         if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
-            yield f"These linears stay float, because their input cannot be observed: {', '.join(skipped)}."
+            yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
         if not self.settings.rounding:
             return
         output = self.layout.for_engines
