@@ -29,6 +29,8 @@ WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
 MISSING_DEFAULTS = {
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 6},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 255}},
+    "xmod": {"default_language": "en_XX"},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "nemotron": {"num_key_value_heads": 8},
     **{family: {"head_dim": 128} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},

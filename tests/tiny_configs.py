@@ -45,6 +45,7 @@ OVERRIDES = {
         "ffn_config": {"ffn_hidden_size": 96},
     },
     "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 255}},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": SHARING,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -60,8 +61,8 @@ OVERRIDES = {
     },
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
-    "zamba": {"num_hidden_layers": 9},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba": {"num_hidden_layers": 9, "attention_hidden_size": 128},
     "zaya": {"num_experts_per_tok": 1},
     "deepseek_v4": {
         "head_dim": 32,
