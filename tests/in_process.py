@@ -4,17 +4,20 @@ import asyncio
 import copy
 import time
 from collections import namedtuple
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 
 from rayquant.actors.device import private_cluster
 from rayquant.actors.messages import Result, Stored, Usage
 from rayquant.actors.worker import Worker
+from rayquant.pipeline import evaluation
 from rayquant.pipeline.job import Job
 from rayquant.pipeline.request import Request
-from rayquant.settings import Settings, parse
+from rayquant.pipeline.source import Source
+from rayquant.settings import EvalSettings, Settings, parse
 
+ALONE = {"threads": 1, "workers": 1, "device": "cpu"}
 Done = namedtuple("Done", "planner summary worker")
 
 
@@ -26,7 +29,7 @@ class Held(Stored):
 
 class InProcessPool:
     def __init__(self, settings):
-        self.settings, self.listener, self.worker = settings, None, None
+        self.settings, self.listener, self.worker = settings, lambda event: None, None
 
     def count(self, role):
         return 1
@@ -36,6 +39,10 @@ class InProcessPool:
 
     def assign(self, assignment):
         self.worker = Worker(assignment, torch.device("cpu"))
+
+    def close(self):
+        if self.worker:
+            self.worker.reader.close()
 
     def wait(self, job):
         return asyncio.run(job)
@@ -52,13 +59,17 @@ class InProcessPool:
 @contextmanager
 def job_done(model, out, **settings):
     """Gives the job and its summary, and the worker, which can take further tasks."""
-    chosen = parse(Settings, {"threads": 1, "workers": 1, "device": "cpu"} | settings)
+    chosen = parse(Settings, ALONE | settings)
     job, pool = Job(Request.checked(model, out, chosen), lambda event: None, time.monotonic()), InProcessPool(chosen)
-    try:
+    with closing(pool):
         yield Done(job.planner, job.run(pool), pool.worker)
-    finally:
-        if pool.worker:
-            pool.worker.reader.close()
+
+
+def evaluate(model, checkpoint, **settings):
+    chosen = parse(EvalSettings, ALONE | settings)
+    pool, sources = InProcessPool(chosen), (Source.open(one, download=False) for one in (model, checkpoint))
+    with closing(pool):
+        return evaluation.evaluate(*sources, chosen, pool)
 
 
 def quantize(model, out, **settings):

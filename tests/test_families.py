@@ -23,6 +23,7 @@ minimax minimax_m2 nemotron_h
 """
 WRAPPERS = ["gemma3", "gemma4", "mistral3", "kimi_k25", "qwen3_5_moe", "qwen3_vl_moe", "llama4"]
 LISTED = [*TEXT_FAMILIES.split(), *WRAPPERS]
+UNUSUAL = ["gemma4_text", "gpt2", "kimi_linear", "llama4"]
 METHODS = ["awq", "gptq", "refined"]
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 48}
 
@@ -89,6 +90,18 @@ def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tm
         if (not isinstance(outcome, str) and outcome < 0.01) == is_warned:
             surprises[out.parent.name] = outcome
     assert not surprises
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(one, marks=() if one in UNUSUAL else pytest.mark.slow) for one in LISTED]
+)
+def test_self_sampling_training_and_eval(tmp_path, family):
+    subject, out = Family.made(family, tmp_path), tmp_path / "out"
+    checks = subject.settings["eval_text"]
+    settings = {"method": "tuned", "samples": 3, "seq_len": 16, "group_size": 16, "eval_text": checks}
+    done = in_process.quantize(subject.source, out, **settings, max_check_error=9)
+    assert done.summary.tokens == 3 * 16
+    subject.check_divergence(out, in_process.evaluate(subject.source, out, text=checks).scores.kl)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2"])

@@ -14,7 +14,8 @@ class InputMajorLinear(nn.Linear):
 
     @classmethod
     def of(cls, conv: Any) -> nn.Module:
-        return cls(*conv.weight.shape, device="meta", dtype=conv.weight.dtype)
+        columns, rows = conv.weight.shape
+        return cls(columns, rows, device="meta", dtype=conv.weight.dtype)
 
 
 class Llama4Experts(nn.Module):

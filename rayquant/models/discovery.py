@@ -76,7 +76,7 @@ def _other_stacks(layer: nn.Module, experts: Experts | None) -> list[str]:
 def _discover_on(miniature: Miniature, skeleton: Skeleton) -> list[LayerStructure]:
     small, ids, structures = miniature.skeleton, miniature.ids, []
     known: dict[object, LayerStructure] = {}
-    state = small.embed(ids)
+    state: Any = small.embed(ids)
     for index, (layer, full_size) in enumerate(zip(small.layers, skeleton.layers, strict=True)):
         call, reads_embedding = _call_of(small, index, ids, state)
         if (kind := signature(full_size)) not in known:
