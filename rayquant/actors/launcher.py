@@ -14,9 +14,11 @@ Resources = dict[str, float]
 
 _MOST_DEFAULT_THREADS = 8
 _MEMORY_SETTINGS = {
-    # Otherwise glibc hands every large tensor back to the kernel, and faults its pages in again for the next.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    # Otherwise glibc hands every tensor back to the kernel, and faults its pages in again for the next. The very
+    # largest do go back, since they would fragment the heap, and come as huge pages.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     "MALLOC_ARENA_MAX": "1",
     # oneDNN compiles a kernel for each number of rows that an expert gets, and by default keeps 700 MB of them.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",

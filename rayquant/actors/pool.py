@@ -219,4 +219,4 @@ async def _cancel_other_tasks() -> None:
     while others := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in others:
             task.cancel()
-        await asyncio.wait(others)
+        await asyncio.wait(others, timeout=1)

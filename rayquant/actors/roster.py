@@ -162,7 +162,8 @@ async def _ask_head(question: Callable[[], Value]) -> Value:
     answer.set_running_or_notify_cancel()
     threading.Thread(target=ask, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(answer), _HEAD_SECONDS)
+        async with asyncio.timeout(_HEAD_SECONDS):
+            return await asyncio.wrap_future(answer)
     except Exception as error:
         raise HeadLost("The cluster's head node does not answer; the same command resumes on a new cluster.") from error
 
