@@ -5,12 +5,15 @@ python scripts/sweep_families.py results.json gpt2 opt   sweeps these again
 """
 
 import json
+import os
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+os.environ["TQDM_DISABLE"] = "1"
 
 import tiny
 import torch
@@ -23,6 +26,7 @@ from rayquant import RayquantError
 from rayquant.errors import first_line
 from rayquant.models.discovery import discover
 from rayquant.models.skeleton import Skeleton
+from rayquant.pipeline import family_limits
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
 # Without these, the family's default config gives no model that runs.
@@ -66,10 +70,10 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
 
 
 def try_loader(subject: Family, done: Done) -> dict[str, str]:
-    try:
-        return {"loader": "plan says no" if subject.check_loader(done, subject.folder / "awq") else "loads"}
-    except Exception as error:
-        return {"loader": "FAILS", "detail": repr(error)}
+    is_warned = bool(family_limits.verdicts(done.planner.layout)["transformers"])
+    if subject.transformers_loads(subject.folder / "awq"):
+        return {"loader": "loads, though plan warns" if is_warned else "loads"}
+    return {"loader": "no, as plan says" if is_warned else "NO, unannounced"}
 
 
 def try_full_size(family: str) -> dict[str, str]:
@@ -88,13 +92,16 @@ def reason_in(error: RayquantError) -> str:
 
 
 def table(results: dict[str, dict[str, str]]) -> str:
-    lines = ["| Family | Tiny model | Folds | transformers | Default config | Notes |", "|---|---|---|---|---|---|"]
+    counts = Counter(row["result"] for row in results.values()).most_common()
+    tally = ", ".join(f"{result}: {count}" for result, count in counts)
+    lines = [f"{len(results)} model types of transformers {transformers.__version__}; {tally}.", ""]
+    lines += ["| Family | Tiny model | Folds | transformers | Default config | Notes |", "|---|---|---|---|---|---|"]
     for family, row in sorted(results.items()):
         cells = (
             family,
             row["result"],
             *(row.get(name, "") for name in ("folds", "loader", "full_size")),
-            row["note"].replace("|", "/"),
+            row.get("full_size_note", row["note"]),
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -103,7 +110,6 @@ def table(results: dict[str, dict[str, str]]) -> str:
 def main(file: Path, chosen: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     results = json.loads(file.read_text()) if file.exists() else {}
     for family in chosen or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS} - results.keys()):

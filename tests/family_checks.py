@@ -10,7 +10,6 @@ from outputs import config_of, distance, float_model, float_tensors, load_strict
 from rayquant.actors import stream_tasks
 from rayquant.actors.messages import Lane, Weights
 from rayquant.models.skeleton import installed
-from rayquant.pipeline import family_limits
 
 ROWS = [row[:40] for row in tiny.random_rows()[:6]] + [[5, 6, 7]]
 TOKENS = sum(map(len, ROWS))
@@ -76,13 +75,14 @@ class Family:
         kl = float((wanted.exp() * (wanted - found)).sum(-1).mean())
         assert abs(kl - claimed) <= 0.15 * kl + 2e-5, f"the job measured a KL of {claimed:.3g}, and it is {kl:.3g}"
 
-    def check_loader(self, done, out):
-        """Invariant 4 in this process. Returns what the plan says against transformers, if anything."""
-        if limit := family_limits.verdicts(done.planner.layout)["transformers"]:
-            return limit.reason
-        found, wanted = (self.logits_of(load(out, **self.options)) for load in (load_strictly, float_model))
-        assert distance(found, wanted) < 1e-3, "transformers gives other logits"
-        return None
+    def transformers_loads(self, out):
+        """Invariant 4, in this process."""
+        wanted = self.logits_of(float_model(out, **self.options))
+        try:
+            return distance(self.logits_of(load_strictly(out, **self.options)), wanted) < 1e-3
+        # A loader that does not expect packed weights can raise anything.
+        except Exception:
+            return False
 
     def _check_floats_are_declared(self, out, rounded):
         ignored = config_of(out)["quantization_config"]["ignore"]

@@ -104,9 +104,12 @@ def test_self_sampling_training_and_eval(tmp_path, family):
     subject.check_divergence(out, in_process.evaluate(subject.source, out, text=checks).scores.kl)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2"])
-def test_the_plan_names_the_loader_that_will_not_take_the_result(tmp_path, family):
-    assert "random ones" in planned(Family.made(family, tmp_path)).engines["transformers"]
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("granitemoe", "experts with random"), ("gpt2", "Conv1D"), ("kimi_linear", "merge"), ("falcon", "initialisation")],
+)
+def test_the_plan_names_the_loader_that_will_not_take_the_result(tmp_path, family, reason):
+    assert reason in planned(Family.made(family, tmp_path)).engines["transformers"]
 
 
 @pytest.mark.parametrize("family", WRAPPERS)

@@ -47,6 +47,26 @@ def test_folds_are_found_by_behaviour():
     assert sites_of("granitemoe")["o_proj"].residual == Residual("input_layernorm", 0.5)
 
 
+def test_folds_through_a_squared_relu_and_a_norm_that_heads_share():
+    assert sites_of("nemotron")["down_proj"].fold == Fold("mlp.up_proj", "rows", power=0.5)
+    assert sites_of("qwen3_next", layer=0)["out_proj"].fold == Fold("linear_attn.norm", "norm", repeat=4)
+
+
+def test_a_norm_whose_output_is_the_residual_does_not_fold():
+    assert sites_of("minimax")["experts"].fold is None
+
+
+def test_a_clamp_on_only_some_layers_is_noticed():
+    limits = {"expert_swiglu_limit_list": [0, 0, 0, 7], "share_expert_swiglu_limit_list": [0] * 4}
+    layers = discover(skeleton_of("bailing_hybrid", **limits))
+    assert [layer.experts.folds for layer in layers[1:]] == [True, True, False]
+
+
+def test_only_some_families_need_the_embedding_in_later_layers():
+    assert all(layer.reads_embedding for layer in discover(skeleton_of("gemma4_text")))
+    assert not any(layer.reads_embedding for layer in discover(skeleton_of("gemma3_text")))
+
+
 def test_routers_and_shared_experts_share_the_experts_site():
     site = sites_of("qwen2_moe")["experts"]
     assert sorted(site.routers) == ["mlp.gate.weight", "mlp.shared_expert_gate.weight"]
@@ -66,7 +86,15 @@ def test_a_full_size_config_is_probed_without_its_weights():
     assert all(site.fold for site in layers[-1].sites)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("jetmoe", "holds experts"), ("bart", "has an encoder")])
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("jetmoe", "holds experts"),
+        ("bart", "has an encoder"),
+        ("hrm_text", "each layer exactly once"),
+        ("xlm", "another result when it runs alone"),
+    ],
+)
 def test_families_that_would_be_skipped_in_silence_are_refused(family, reason):
     with pytest.raises(RayquantError, match=reason):
         discover(skeleton_of(family))

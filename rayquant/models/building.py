@@ -33,20 +33,25 @@ def build(config: Config, dtype: torch.dtype) -> Any:
 
 def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The list with the most weights, among the decoder's own if it has any."""
-    decoder = model.get_decoder()
-    own, inside = set(decoder.children()), set(decoder.modules())
+    own, towers = set(model.get_decoder().children()), tuple(f"{name}." for name in _foreign_models(model))
     lists = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)]
     if not lists:
         raise RayquantError(f"The architecture {model.config.model_type} has no list of decoder layers.")
-    return max(lists, key=lambda p: (p[1] in inside, p[1] in own, sum(map(Tensor.numel, p[1].parameters()))))
+    return max(
+        lists, key=lambda p: (p[1] in own, not p[0].startswith(towers), sum(map(Tensor.numel, p[1].parameters())))
+    )
+
+
+def _foreign_models(model: Any) -> list[str]:
+    kinds = type(model.config), type(model.config.get_text_config())
+    models = ((name, one) for name, one in model.named_modules() if isinstance(one, PreTrainedModel))
+    return [name for name, one in models if type(one.config) not in kinds]
 
 
 def towers_of(model: Any, layers_name: str) -> tuple[str, ...]:
     """The prefixes of what only images and sound pass through: models with other configs, and a wrapper's own parts."""
-    text = model.config.get_text_config()
-    models = ((name, one) for name, one in model.named_modules() if isinstance(one, PreTrainedModel))
-    towers = [name for name, one in models if type(one.config) not in (type(text), type(model.config))]
-    if text is not model.config:
+    towers = _foreign_models(model)
+    if model.config.get_text_config() is not model.config:
         ends = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
         decoder = f"{layers_name.rpartition('.')[0]}."
         outside = (name for name in model.state_dict() if not name.startswith(decoder))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rayquant.errors import RayquantError, first_line
 from rayquant.models.experts import ExpertGroup, expert_sums, find_experts
 from rayquant.models.fold_search import expert_scales_fold, find_fold
+from rayquant.models.folds import fits
 from rayquant.models.layer_run import Layer, ShardRun
 from rayquant.models.miniature import Miniature, signature
 from rayquant.models.patching import as_rows
@@ -146,9 +147,10 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) 
     sites.sort(key=lambda site: order.index(site.tap))
     for index, site in enumerate(sites):
         earlier = next((other for other in reversed(sites[:index]) if _share_a_block(other, site)), None)
+        fold = find_fold(probe, site, earlier, experts, config)
         sites[index] = replace(
             site,
-            fold=find_fold(probe, site, earlier, experts, config),
+            fold=fold if fold and fits(fold, site.columns, len(full_size.get_parameter(fold.keys[0]))) else None,
             tail=_tail_of(probe, site),
             residual=find_residual(probe, site),
         )
@@ -186,8 +188,8 @@ def _is_plain(visit: Visit | None, tokens: int) -> bool:
     module: Any = visit.module
     if type(module).forward is nn.Linear.forward:
         return True
-    fits = (visit.output.shape[-1], visit.input.shape[1]) == module.weight.shape
-    return fits and agree(as_rows(visit.output), nn.functional.linear(visit.input, module.weight, module.bias))
+    has_its_shape = (visit.output.shape[-1], visit.input.shape[1]) == module.weight.shape
+    return has_its_shape and agree(as_rows(visit.output), nn.functional.linear(visit.input, module.weight, module.bias))
 
 
 def _independent_of_experts(probe: Probe, experts: Experts | None) -> tuple[set[str], set[str]]:

@@ -36,6 +36,15 @@ def fold_site(key: str, tensor: Tensor, site: Site, scales: Tensor) -> Tensor:
     return tensor / divisors.view(-1, *[1] * (tensor.ndim - 1))
 
 
+def fits(fold: Fold, columns: int, producer_rows: int) -> bool:
+    """Whether a fold that was found on a small copy has a meaning at these sizes."""
+    distinct, spare = divmod(columns, fold.repeat)
+    if fold.kind == "norm":
+        return not spare and distinct == producer_rows
+    divides = not (spare or distinct % (fold.kv_heads * fold.blocks) or producer_rows % fold.blocks)
+    return divides and distinct <= producer_rows
+
+
 def touched_keys(site: Site) -> tuple[str, ...]:
     """Every tensor that the site's fold changes, if the layer has it."""
     return (*site.consumer_keys, *site.fold.keys) if site.fold else ()

@@ -3,6 +3,7 @@
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.formats.engines import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit
+from rayquant.models.stock_loader import needs_float_weights
 from rayquant.pipeline.layout import Layout
 
 
@@ -20,6 +21,11 @@ def verdicts(layout: Layout) -> dict[str, Limit | None]:
             (TRANSFORMERS,),
             "it cannot merge or split this family's float tensors in a quantized checkpoint",
             lambda o: o.is_compressed_tensors and any(map(layout.facts.namer.converts_as_weight, layout.passed)),
+        ),
+        Limit(
+            (TRANSFORMERS,),
+            "this family's initialisation fails on packed linears",
+            lambda o: o.is_compressed_tensors and needs_float_weights(layout.facts.namer.skeleton, layout.scope.layers),
         ),
         Limit(
             (VLLM, SGLANG, TRANSFORMERS),
