@@ -79,7 +79,7 @@ class ClusterSettings(BaseModel):
     download: bool | None = Field(
         None,
         description="Fetch a hub model to the cache, instead of reading ranges of it as they are needed. "
-        "By default only for a private Ray.",
+        "By default only for a private Ray, and never if it would fill half of the free disk.",
     )
 
     @model_validator(mode="after")

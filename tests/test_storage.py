@@ -100,6 +100,14 @@ def test_a_login_in_a_uri_is_used_and_never_shown(job, endpoint, tmp_path):
     assert SECRET not in f"{caught.value} {job.events} {Folder.at(job.out)!r}"
 
 
+def test_uris_are_parsed_without_any_request():
+    assert str(Folder.at("gs://bucket/a//b/") / "c") == "gs://bucket/a/b/c"
+    assert not Folder.at("gs://bucket/a").is_within(Folder.at("/bucket"))
+    with pytest.raises(RayquantError, match="with any / as %2F") as caught:
+        Folder.at(f"s3://key:{SECRET}/more@bucket/a")
+    assert SECRET not in str(caught.value)
+
+
 def test_a_missing_bucket_or_model_is_named(bucket, models):
     with pytest.raises(RayquantError, match=f"s3://{bucket.name}/nothing does not exist"):
         rayquant.plan(f"s3://{bucket.name}/nothing")

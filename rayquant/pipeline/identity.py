@@ -31,7 +31,7 @@ class Identity(BaseModel):
         if folder.is_file():
             raise RayquantError(f"{folder} is a file, not a folder.")
         if not folder.has(JOB_FILE):
-            if others := [name for name in folder.names() if not _is_ours(folder, name)]:
+            if others := [name for name in folder.names() if not _is_ours(name)]:
                 raise RayquantError(f"{folder} holds other files, such as {others[0]}; give a new or empty folder.")
             return None
         content = read_json(folder, JOB_FILE)
@@ -71,12 +71,9 @@ class Identity(BaseModel):
         return changes or data[:1]
 
 
-def _is_ours(folder: Folder, name: str) -> bool:
-    """What a job leaves that is killed before it has claimed the folder, or the work directory inside it."""
-    if name.startswith(lease.PREFIX) or fnmatch(name, f"{JOB_FILE}.*{PARTIAL_SUFFIX}"):
-        return True
-    inside = [] if (folder / name).is_file() else (folder / name).names()
-    return bool(inside) and all(other.startswith(lease.PREFIX) for other in inside)
+def _is_ours(name: str) -> bool:
+    """What a job leaves that is killed before it has claimed the folder."""
+    return name.startswith(lease.PREFIX) or fnmatch(name, f"{JOB_FILE}.*{PARTIAL_SUFFIX}")
 
 
 def _shown(value: Any) -> str:

@@ -55,9 +55,10 @@ class Job:
 
     def conclude(self) -> Summary:
         """For a job whose output is whole."""
-        with self._out_lease.held(self.listener):
-            self.out.remove(PROGRESS_FILE)
-            self.work.clear()
+        if self.work.folder.names() or self.out.has(PROGRESS_FILE):
+            with self._out_lease.held(self.listener), self.work.lease.held(self.listener):
+                self.work.clear()
+                self.out.remove(PROGRESS_FILE)
         size = sum(entry.nbytes for entry in read_model_headers(self.out).values())
         return self._summary(read_report(self.out), self.layers, weight_bytes=size)
 
@@ -72,12 +73,13 @@ class Job:
 
     @contextmanager
     def _holding_folders(self) -> Iterator[None]:
-        with self._out_lease.held(self.listener), self.work.lease.held(self.listener):
+        with self._out_lease.held(self.listener):
             if self.out.has("config.json"):
                 raise RayquantError(f"Another rayquant job has just finished {self.out}.")
-            for folder in (self.out, self.work.folder):
-                self.identity.claim(folder)
-            yield
+            self.identity.claim(self.out)
+            with self.work.lease.held(self.listener):
+                self.identity.claim(self.work.folder)
+                yield
 
     @contextmanager
     def _reporting(self, pool: Pool) -> Iterator[Progress]:
