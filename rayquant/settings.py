@@ -86,7 +86,7 @@ class ClusterSettings(BaseModel):
     download: bool | None = Field(
         None,
         description="Fetch a hub model to the cache, instead of reading ranges of it as they are needed. "
-        "By default only for a private Ray.",
+        "By default only for a private Ray, and never if it would fill half of the free disk.",
     )
     trust_remote_code: bool = Field(
         False, description="Run the Python code that comes with a model or tokenizer, here and on every actor."
