@@ -29,8 +29,12 @@ from rayquant.models.skeleton import Skeleton
 from rayquant.pipeline import family_limits
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
+INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_compress_ratio": 4}
+QWEN4_EXP = INDEXER | {"indexer_budget": 2048, "ple_layer_ids": [2], "eos_token_id": 2}
 # Without these, the family's default config gives no model that runs.
 MISSING_DEFAULTS = {
+    "qwen4_exp": {"text_config": QWEN4_EXP},
+    "qwen4_exp_text": QWEN4_EXP,
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 6},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 255}},

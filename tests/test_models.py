@@ -7,6 +7,8 @@ from rayquant import RayquantError
 from rayquant.models.discovery import discover
 from rayquant.models.folds import fold_site, realisable
 from rayquant.models.layer_run import Layer, ShardRun
+from rayquant.models.miniature import Miniature
+from rayquant.models.shrinking import shrunken_configs
 from rayquant.models.skeleton import Skeleton, install
 from rayquant.models.structure import Fold, Linear, Residual, Site
 
@@ -65,6 +67,13 @@ def test_a_clamp_on_only_some_layers_is_noticed():
 def test_only_some_families_need_the_embedding_in_later_layers():
     assert all(layer.reads_embedding for layer in discover(skeleton_of("gemma4_text")))
     assert not any(layer.reads_embedding for layer in discover(skeleton_of("gemma3_text")))
+
+
+def test_rotary_sections_shrink_with_the_heads():
+    rotary = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    config = transformers.AutoConfig.for_model("qwen2_5_vl", text_config={"rope_parameters": rotary})
+    with torch.no_grad():
+        assert Miniature(next(shrunken_configs(config))).skeleton.text_config.hidden_size == 512
 
 
 def test_routers_and_shared_experts_share_the_experts_site():

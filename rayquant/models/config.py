@@ -70,7 +70,7 @@ def vocabulary_size(config: Config) -> int:
 
 def context_length(config: Config) -> int | None:
     length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length
+    return length if length and length > 0 else None
 
 
 def attention_heads(config: Config) -> int | None:

@@ -44,7 +44,8 @@ def discover(skeleton: Skeleton) -> list[LayerStructure]:
         except Exception as error:
             reasons.append(error)
     reason = next((error for error in reasons if isinstance(error, RayquantError)), reasons[-1])
-    raise RayquantError(f"{refusal}: on a small copy of it, {first_line(reason).rstrip('.')}.") from reason
+    words = first_line(reason) if isinstance(reason, RayquantError) else f"its code fails ({first_line(reason)})"
+    raise RayquantError(f"{refusal}: on a small copy of it, {words}.") from reason
 
 
 def _check_layers_are_separate(skeleton: Skeleton) -> None:

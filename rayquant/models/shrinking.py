@@ -44,6 +44,7 @@ def shrunken_configs(config: Config) -> Iterator[Config]:
         if narrow_heads and settings.get("head_dim") and "qk_rope_head_dim" not in settings:
             text.head_dim = min(settings["head_dim"], _HEAD_WIDTH)
         _fit_state_space_heads(text)
+        _fit_rotary_sections(text, config.get_text_config())
         yield small
 
 
@@ -56,6 +57,18 @@ def _fit_state_space_heads(text: Config) -> None:
     ):
         if heads in settings and expand in settings and not settings.get("mamba_d_ssm"):
             setattr(text, width, max(1, int(settings[expand] * text.hidden_size) // settings[heads]))
+
+
+def _fit_rotary_sections(text: Config, original: Config) -> None:
+    """Multimodal positions split a head's frequencies into sections, which must add up to all of them."""
+    rotary = vars(text).get("rope_parameters")
+    if isinstance(rotary, dict) and (sections := rotary.get("mrope_section")):
+        width, full = (
+            vars(one).get("head_dim") or one.hidden_size // one.num_attention_heads for one in (text, original)
+        )
+        share, spare = divmod(sum(sections) * width // full, len(sections))
+        if width != full:
+            rotary["mrope_section"] = [share + (place < spare) for place in range(len(sections))]
 
 
 def _at_most(value: Any, most: int) -> Any:
