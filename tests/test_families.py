@@ -178,7 +178,7 @@ def test_a_float_conv1d_keeps_its_orientation(tmp_path):
     assert tensors_of(tmp_path / "awq")["transformer.h.0.mlp.c_fc.weight"].shape == (64, 256)
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["gemma4_text", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
 def test_state_between_layers_survives_actors_and_a_resume(quantize, tmp_path, family):
     subject = Family.made(family, tmp_path, torch.bfloat16)
     settings = subject.settings | {"method": "gptq", "memory_budget": 0.0005}
