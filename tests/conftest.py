@@ -83,7 +83,8 @@ def quantize(warm_pool, rows_file, tmp_path):
 
     def run(model, name="out", **settings):
         run.events = []
-        defaults = {"calibration": rows_file, "group_size": 32, "added_tokens": 0, "on_event": run.events.append}
+        defaults = {"calibration": rows_file, "group_size": 32, "on_event": run.events.append}
+        defaults |= {"added_tokens": 0} if settings.get("method") == "tuned" else {}
         run.summary = rayquant.quantize(model, tmp_path / name, **defaults | settings)
         run.notices = " ".join(event.message for event in run.events if isinstance(event, Notice))
         return tmp_path / name

@@ -60,14 +60,16 @@ class Roster:
         self._briefing: asyncio.Future[tuple[Any, ...]] = asyncio.get_running_loop().create_future()
         self._hardware: tuple[Hardware, str] | None = None
         self._refused: Counter[Role] = Counter()
-        self._failed_starts, self._is_under_way = 0, False
+        self._wanted, self._failed_starts, self._is_under_way = 0, 0, False
 
     async def supervise(self) -> None:
         """Runs until it is cancelled, or until the job cannot go on."""
         numbers, last_staffed = itertools.count(), time.monotonic()
         async with asyncio.TaskGroup() as group:
             while True:
-                for role, count in (await _ask_head(self.launcher.wanted)).items():
+                wanted = await _ask_head(self.launcher.wanted)
+                self._wanted = sum(wanted.values())
+                for role, count in wanted.items():
                     for _ in range(count - self._refused[role] - sum(m.role == role for m in self.members)):
                         member = Member(next(numbers), role, self.launcher.start(role), self.settings.spill_dir)
                         self.members.append(member)
@@ -84,11 +86,15 @@ class Roster:
     async def cluster(self) -> Cluster:
         """Wait for all the actors, or past the deadline, for one."""
         deadline = time.monotonic() + self._patience
-        enough = lambda: (all if time.monotonic() < deadline else any)(m.hardware for m in self.members)  # noqa: E731
-        await _until(lambda: bool(self.members) and enough())
+
+        def have_started() -> bool:
+            count = sum(bool(member.hardware) for member in self.members)
+            return count > 0 and (count >= self._wanted or time.monotonic() > deadline)
+
+        await _until(have_started)
         started = Counter(member.node for member in self.members if member.hardware)
-        if started.total() < len(self.members):
-            self.listener(Notice(f"Beginning with {started.total()} of {len(self.members)} actors; the rest may join."))
+        if started.total() < self._wanted:
+            self.listener(Notice(f"Beginning with {started.total()} of {self._wanted} actors; the rest may join."))
         assert self._hardware
         nodes = tuple(replace(node, actors=count) for node, count in started.items())
         return Cluster(self._hardware[0], self.launcher.threads, nodes)
