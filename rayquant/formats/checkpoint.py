@@ -11,7 +11,7 @@ from torch import Tensor
 from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
 from rayquant.formats.encodings import Quantization, Weight, weights_of
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.registry import format_of
 from rayquant.formats.tensor_files import DTYPES, Entry
 from rayquant.kernels.quantized import Quantized
 
@@ -51,9 +51,9 @@ class Checkpoint:
         if weight.encoding == "integers":
             tensor = self.read_packed(key.removesuffix(".weight"), device).dequantize(dtype)
         elif weight.encoding == "plain":
-            tensor = self._pieces(weight, device)["values"]
+            tensor = self._tensors(weight.pieces, device)["values"]
         else:
-            tensor = scaled_floats.decode(**self._pieces(weight, device), block=weight.block, dtype=dtype)
+            tensor = scaled_floats.decode(**self._tensors(weight.pieces, device), block=weight.block, dtype=dtype)
             tensor = tensor.mT if weight.encoding == "mxfp4-stack" else tensor
         if not tensor.is_floating_point():
             return tensor
@@ -62,13 +62,19 @@ class Checkpoint:
             raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
         return tensor
 
-    def read_packed(self, module: str, device: torch.device) -> Quantized:
+    def read_packed(self, module: str, device: torch.device, codes: bool = True) -> Quantized:
+        """Without `codes`, only the scales and zero points are read, and the codes are a shape."""
         weight = self.weights[key := f"{module}.weight"]
         if self.base and self.base.weights.get(key) is weight:
-            return self.base.read_packed(module, device)
-        assert self.quantization
+            return self.base.read_packed(module, device, codes)
+        layout = format_of(self.quantization or {})
+        assert self.quantization and layout
+        pieces = weight.pieces
+        tensors = self._tensors({name: pieces[name] for name in pieces if codes or name != layout.CODES}, device)
+        if not codes:
+            tensors[layout.CODES] = torch.empty(weight.values.shape, dtype=torch_dtype(weight.values), device="meta")
         try:
-            return FORMATS[self.quantization["quant_method"]].decode(self._pieces(weight, device), self.quantization)
+            return layout.decode(tensors, self.quantization)
         except KeyError as error:
             raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
         except RayquantError as error:
@@ -77,10 +83,10 @@ class Checkpoint:
     def _weight(self, key: str, index: int | None) -> Weight:
         return self.weights[key] if index is None else self.weights[key].slice(index)
 
-    def _pieces(self, weight: Weight, device: torch.device) -> dict[str, Tensor]:
+    def _tensors(self, pieces: Mapping[str, Entry], device: torch.device) -> dict[str, Tensor]:
         return {
             name: self.fetch(entry).to(device, non_blocking=True).view(torch_dtype(entry)).view(entry.shape)
-            for name, entry in weight.pieces.items()
+            for name, entry in pieces.items()
         }
 
 

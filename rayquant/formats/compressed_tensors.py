@@ -1,4 +1,7 @@
-"""compressed-tensors, `pack-quantized`: codes packed along the columns, zero points along the rows."""
+"""compressed-tensors. Integer codes are packed along the columns, and zero points along the rows.
+
+FP8 is written with a scale for each row, and is read like any other scaled floats.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,18 +18,21 @@ from rayquant.kernels.scheme import Scheme
 
 CODES = "weight_packed"
 TENSORS = (CODES, "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
-_PACKED = "pack-quantized"
+_PACKED, _FLOAT = "pack-quantized", "float-quantized"
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
 def scale_dtype(model_dtype: str) -> str:
     return model_dtype
 
 
-def obstacle(bits: int, rows: int, columns: int) -> str | None:
+def obstacle(scheme: Scheme, rows: int, columns: int) -> str | None:
     return None
 
 
 def encode(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
+    if scheme.fp8:
+        return {"weight": weight.codes.to(torch.float8_e4m3fn), "weight_scale": weight.scales}
     tensors = {
         CODES: packing.pack(weight.codes, scheme.bits),
         "weight_scale": weight.scales,
@@ -65,38 +71,57 @@ def shape(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> t
     return rows, words * 32 // widths[0] if len(set(widths)) == 1 else 0
 
 
+def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:
+    def rank(target: str) -> int:
+        """Names come before patterns, and those before classes."""
+        if target.startswith("re:"):
+            return 2 if re.match(target.removeprefix("re:"), module) else 0
+        return 3 if target == module else int(target == ("Embedding" if "embed" in module else "Linear"))
+
+    weights = max(config["config_groups"].values(), key=lambda group: max(map(rank, group["targets"])))["weights"]
+    return Scheme(weights["num_bits"], weights.get("group_size") or -1, weights.get("symmetric", True))
+
+
 def describe(declared: Declaration) -> dict[str, Any]:
     """Groups are disjoint, and the routed experts' comes first, which is the one that transformers gives them."""
-    is_uniform = len(declared.schemes) == 1 and not declared.fp8
-    groups = [
-        {"targets": ["Linear"] if is_uniform else targets, "format": _PACKED, "weights": _weights(scheme)}
-        for scheme, targets in _targets(declared)
-    ]
+    groups = [group for scheme in declared.schemes for group in _groups(declared, scheme)]
     if declared.fp8:
         # SGLang takes FP8 blocks only with FP8 activations, and reads the block's size from the group for "Linear".
-        floats = {"num_bits": 8, "type": "float", "symmetric": True}
-        weights = floats | {"strategy": "block", "block_structure": list(declared.fp8_block)}
-        inputs = floats | {"strategy": "group", "group_size": declared.fp8_block[1], "dynamic": True}
-        groups.append(
-            {"targets": ["Linear"], "format": "float-quantized", "weights": weights, "input_activations": inputs}
-        )
+        weights = _FP8 | {"strategy": "block", "block_structure": list(declared.fp8_block)}
+        inputs = _FP8 | {"strategy": "group", "group_size": declared.fp8_block[1], "dynamic": True}
+        groups.append({"targets": ["Linear"], "format": _FLOAT, "weights": weights, "input_activations": inputs})
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "format": "mixed-precision" if declared.fp8 else _PACKED,
+        "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
         "quantization_status": "compressed",
         "ignore": [*declared.floats, *(f"re:{tree_pattern(tree)}" for tree in declared.float_trees)],
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }
 
 
-def _targets(declared: Declaration) -> Iterator[tuple[Scheme, list[str]]]:
-    for scheme in declared.schemes:
-        experts = [name for name, own in declared.experts.items() if own == scheme]
-        # By layer alone, since loaders differ in what they call the block and the projections.
-        layers = dict.fromkeys(map(_layer_pattern, experts))
-        within = "" if len(experts) == len(declared.experts) else rf"\b({'|'.join(layers)})\b.*"
-        patterns = [rf"re:.*{within}\.experts\..*"] if experts else []
-        yield scheme, [*patterns, *(name for name, own in declared.linears.items() if own == scheme)]
+def _groups(declared: Declaration, scheme: Scheme) -> Iterator[dict[str, Any]]:
+    group = {"format": _FLOAT if scheme.fp8 else _PACKED, "weights": _weights(scheme)}
+    experts, linears = _expert_targets(declared, scheme), [n for n, own in declared.linears.items() if own == scheme]
+    if scheme.fp8 and experts:
+        # The engines have no kernel for FP8 experts with 16-bit activations.
+        yield {"targets": experts, **group, "input_activations": _FP8 | {"strategy": "token", "dynamic": True}}
+        experts = []
+    elif len(declared.schemes) == 1 and not declared.fp8:
+        # To the engines, neither the head nor the embedding is a "Linear".
+        experts, linears = [], ["Linear", *declared.head, *declared.embedding]
+    # vLLM gives some families' embedding no name.
+    classes = ["Embedding"] if set(declared.embedding) & set(linears) else []
+    if experts or linears:
+        yield {"targets": [*experts, *linears, *classes], **group}
+
+
+def _expert_targets(declared: Declaration, scheme: Scheme) -> list[str]:
+    experts = [name for name, own in declared.experts.items() if own == scheme]
+    # By layer alone, since loaders differ in what they call the block and the projections.
+    layers = dict.fromkeys(map(_layer_pattern, experts))
+    within = "" if len(experts) == len(declared.experts) else rf"\b({'|'.join(layers)})\b.*"
+    return [rf"re:.*{within}\.experts\..*"] if experts else []
 
 
 def _layer_pattern(module: str) -> str:
@@ -107,7 +132,7 @@ def _layer_pattern(module: str) -> str:
 
 def _weights(scheme: Scheme) -> dict[str, Any]:
     # The engines pin older releases of the library, which refuse keys that they do not know: none here is optional.
-    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric}
+    weights = _FP8 if scheme.fp8 else {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric}
     if scheme.group_size == -1:
         return weights | {"strategy": "channel"}
     return weights | {"strategy": "group", "group_size": scheme.group_size}

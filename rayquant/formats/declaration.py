@@ -29,6 +29,9 @@ class Declaration:
     """Modules with nothing quantized anywhere below them."""
     fp8: Sequence[str] = ()
     fp8_block: tuple[int, int] = (128, 128)
+    head: Sequence[str] = ()
+    embedding: Sequence[str] = ()
+    """The names of these two, if they are quantized. They are among the linears as well."""
 
     @property
     def schemes(self) -> list[Scheme]:

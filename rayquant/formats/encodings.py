@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.registry import format_of
 from rayquant.formats.tensor_files import Entry
 
 Quantization = Mapping[str, Any]
-READ_METHODS = (*FORMATS, "fp8", "fbgemm_fp8", "mxfp4")
+READ_METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", "input_global_scale", "qscale_act")
 
@@ -50,7 +50,7 @@ def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) 
     """Scales and the like are taken into the weight that they belong to, and every other tensor stands for itself."""
     left, weights = dict(entries), {}
     method = quantization.get("quant_method") if quantization else None
-    layout, blocks = FORMATS.get(method or ""), _declared_blocks(quantization or {})
+    layout, blocks = format_of(quantization or {}), _declared_blocks(quantization or {})
 
     def take(*keys: str) -> Entry | None:
         found = [left.pop(key) for key in keys if key in left]
@@ -58,11 +58,7 @@ def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) 
 
     for key, entry in entries.items():
         module, _, leaf = key.rpartition(".")
-        is_nibbles = (leaf, entry.dtype) == ("weight_packed", "U8") or (leaf, entry.dtype, method) == (
-            "weight",
-            "I8",
-            "fp8",
-        )
+        is_nibbles = (leaf, entry.dtype) in (("weight_packed", "U8"), ("weight", "I8" if method == "fp8" else None))
         if is_nibbles or (entry.dtype in ("F8_E4M3", "F8_E5M2") and "scale" not in leaf):
             name = f"{module}.weight" if is_nibbles else key
             spellings = [f"{module}.{spelling}" for spelling in _WEIGHT_SCALES if name.endswith(".weight")]

@@ -3,6 +3,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from rayquant.errors import RayquantError
 from rayquant.formats import awq, compressed_tensors, gptq
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantized import Quantized
@@ -10,7 +11,7 @@ from rayquant.kernels.scheme import Scheme
 
 
 class Format(Protocol):
-    """What the module of a packed format provides. Tensor names follow the linear's own."""
+    """What a packed format provides. Tensor names follow the linear's own."""
 
     @property
     def CODES(self) -> str:
@@ -22,7 +23,7 @@ class Format(Protocol):
 
     def scale_dtype(self, model_dtype: str) -> str: ...
 
-    def obstacle(self, bits: int, rows: int, columns: int) -> str | None:
+    def obstacle(self, scheme: Scheme, rows: int, columns: int) -> str | None:
         """Why a linear of this shape cannot be packed, if it cannot."""
 
     def encode(self, weight: Quantized, scheme: Scheme) -> dict[str, Tensor]: ...
@@ -32,9 +33,35 @@ class Format(Protocol):
     def shape(self, shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> tuple[int, int]:
         """A linear's rows and columns, from the shapes of its tensors."""
 
+    def scheme_of(self, module: str, config: Mapping[str, Any]) -> Scheme:
+        """What the config declares for a packed linear."""
+
     def describe(self, declared: Declaration) -> dict[str, Any]:
         """The `quantization_config` of config.json. Refuses what the format cannot say."""
 
 
-# Keyed by the config's `quant_method`.
-FORMATS: dict[str, Format] = {"compressed-tensors": compressed_tensors, "awq": awq, "gptq": gptq}
+# By the names that users give.
+FORMATS: dict[str, Format] = {
+    "compressed-tensors": compressed_tensors,
+    "compressed-tensors-fp8": compressed_tensors,
+    "gptq": gptq.Gptq(gptq.V1),
+    "gptq-v2": gptq.Gptq(gptq.V2),
+    "awq": awq.Gemm("gemm"),
+    "awq-gemv": awq.Gemv("gemv"),
+    "awq-gemv-fast": awq.GemvFast("gemv_fast"),
+    "llm-awq": awq.GemvFast("llm-awq", "scaled_zeros"),
+}
+_NAMES = {
+    "gptq": {gptq.V1: "gptq", gptq.V2: "gptq-v2"},
+    "awq": {"gemm": "awq", "gemv": "awq-gemv", "gemv_fast": "awq-gemv-fast", "llm-awq": "llm-awq"},
+}
+
+
+def format_of(config: Mapping[str, Any]) -> Format | None:
+    """The reader of a `quantization_config`'s packed integers, or None if its method has none."""
+    if (method := config.get("quant_method", "")) not in _NAMES:
+        return compressed_tensors if method == "compressed-tensors" else None
+    version = (gptq if method == "gptq" else awq).version_of(config)
+    if version not in _NAMES[method]:
+        raise RayquantError(f"it has the {method} layout {version}, and only {', '.join(_NAMES[method])} are read.")
+    return FORMATS[_NAMES[method][version]]

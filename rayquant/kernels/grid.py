@@ -13,6 +13,7 @@ from rayquant.kernels.scheme import Scheme
 # A search passes over the same weights many times, so a CPU works on pieces that stay in its cache.
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 27}
 _SMALLEST_SCALE = 2.0**-24  # the least that float16 holds
+_LARGEST_FP8 = 448.0
 
 
 class Grid(NamedTuple):
@@ -40,6 +41,9 @@ def storable(scale: Tensor, scheme: Scheme) -> Tensor:
 def covering_grid(groups: Tensor, scheme: Scheme, shrink: Tensor | float = 1.0) -> Grid:
     """The grid that spans `shrink` times each group's range, and always zero."""
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    if scheme.fp8:
+        scale = storable(torch.maximum(-low, high) / _LARGEST_FP8 * shrink, scheme)
+        return Grid(scale, torch.zeros_like(scale))
     if scheme.symmetric:
         scale = storable(torch.maximum(-low / scheme.middle, high / (scheme.middle - 1)) * shrink, scheme)
         return Grid(scale, torch.full_like(scale, scheme.middle))
@@ -87,5 +91,8 @@ def with_codes(codes: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
 
 
 def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
+    if scheme.fp8:
+        levels = (grouped(weight, scheme) / grid.scale).clamp_(-_LARGEST_FP8, _LARGEST_FP8)
+        return with_codes(levels.flatten(-2).to(torch.float8_e4m3fn), grid, scheme)
     levels = nearest_levels(grouped(weight, scheme), grid, scheme)
     return with_codes(levels.add_(grid.zero).flatten(-2).to(torch.uint8), grid, scheme)

@@ -10,7 +10,7 @@ class Quantized:
     """Rounded weights with N rows, K columns and G groups a row, under any leading batch axes."""
 
     codes: Tensor
-    """uint8 [..., N, K]"""
+    """uint8 or FP8 [..., N, K]"""
     scales: Tensor
     """[..., N, G]"""
     zeros: Tensor

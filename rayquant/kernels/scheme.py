@@ -11,8 +11,12 @@ class Scheme:
     symmetric: bool
     scale_dtype: str = "bfloat16"
     """The torch dtype that scales are stored in. They are rounded to it before any code is chosen."""
+    fp8: bool = False
+    """Whether the codes are E4M3 floats instead, with no zero point. Only plain rounding makes those."""
 
     def __str__(self) -> str:
+        if self.fp8:
+            return "FP8 with a scale for each row"
         return f"{self.bits} bits, group size {self.group_size}, {'symmetric' if self.symmetric else 'asymmetric'}"
 
     @property
