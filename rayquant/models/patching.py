@@ -1,5 +1,6 @@
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,10 +24,18 @@ def forwards_replaced(replacements: Mapping[nn.Module, Callable[..., Any]]) -> I
             del vars(module)["forward"]
 
 
-def hidden_states(value: Any) -> Tensor:
-    """The hidden states in what a layer or one of its blocks returns."""
-    states: Tensor = value[0] if isinstance(value, tuple) else value
-    return states
+@contextmanager
+def attributes_set(root: nn.Module, names: Sequence[str], value: Any) -> Iterator[None]:
+    """`names` are dotted paths from `root`."""
+    places = [(reduce(getattr, path, root), leaf) for *path, leaf in (name.split(".") for name in names)]
+    before = [getattr(*place) for place in places]
+    for place in places:
+        setattr(*place, value)
+    try:
+        yield
+    finally:
+        for place, old in zip(places, before, strict=True):
+            setattr(*place, old)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
