@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Evaluation, Event, Forecast, Listener, Notice, Stage, Status, Summary
-from rayquant.settings import EvalSettings, Settings, parse
+from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary
+from rayquant.settings import EvalSettings, ExportSettings, Settings, parse
 
 PathLike = str | os.PathLike[str]
 
@@ -95,6 +95,22 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
             from rayquant.pipeline import evaluation
 
             return evaluation.evaluate(source, candidate, chosen, pool)
+
+
+def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
+    """Write the codes of `checkpoint` to `out` in another `format`, if no weight changes by that, or decode them.
+
+    `settings` are the fields of `rayquant.settings.ExportSettings`. Raises `RayquantError`.
+    """
+    from rayquant.pipeline.source import Source
+    from rayquant.storage import Folder
+
+    with _system_errors_explained():
+        chosen = parse(ExportSettings, settings)
+        source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code)
+        from rayquant.pipeline import export as exporting
+
+        return exporting.export(source, Folder.at(out), chosen)
 
 
 @contextmanager

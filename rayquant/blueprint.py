@@ -64,6 +64,8 @@ class Recipe:
     seed: int
     treatments: tuple[dict[str, Treatment], ...]
     """For each layer, by the name of a linear or of the experts' module. What is absent is not quantized."""
+    ends: dict[str, Scheme]
+    """By the name of the embedding's or the head's weight, if that is rounded."""
     starved_experts: Literal["round", "float", "fail"] = "round"
     calibration_top_k: int | None = None
     """How many experts are calibrated on each token, if not just those that the model chooses."""

@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from rayquant import __version__, api
 from rayquant.calibration.sources import DataSource
 from rayquant.errors import RayquantError
-from rayquant.settings import EvalSettings, Settings
+from rayquant.settings import EvalSettings, ExportSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
@@ -130,6 +130,22 @@ def evaluate(
             result = api.evaluate(model, out, on_event=display, **_given(flags))
         fields = asdict(result)
         print(json.dumps(fields.pop("scores") | fields) if as_json else "\n".join(evaluation_lines(result)))
+
+
+@app.command()
+@_with_flags(ExportSettings)
+def export(
+    out: Annotated[str, typer.Argument(help="A quantized checkpoint: a folder, a URI or a hub id.")],
+    new: Annotated[str, typer.Argument(help="A new or empty folder.")],
+    **flags: Any,
+) -> None:
+    """Write the same codes in another format, or decoded. Refuses if that would change a weight."""
+    from rayquant.console import printable
+
+    with _failures_as_sentences("Interrupted."):
+        result = api.export(out, new, **_given(flags))
+        done = f"Wrote {result.out} in the {result.format} format, with {result.weight_bytes / 1e6:,.1f} MB of weights."
+        print("\n".join(map(printable, (*result.cautions, done))))
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

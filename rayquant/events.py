@@ -129,6 +129,15 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class Exported:
+    out: str
+    format: str
+    weight_bytes: int
+    cautions: tuple[str, ...]
+    """The engines that will not load the result."""
+
+
+@dataclass(frozen=True)
 class Status:
     state: Literal["running", "stopped", "failed", "finished"]
     method: str

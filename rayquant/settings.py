@@ -14,6 +14,8 @@ from rayquant.errors import RayquantError, first_line
 from rayquant.rules import PRESETS, Bits, GroupSize, Rule, from_digits
 
 GROUP_SIZES = range(128, 0, -16)
+FP8_FORMAT = "compressed-tensors-fp8"
+IntegerFormat = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "awq-gemv", "awq-gemv-fast", "llm-awq"]
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
 
 
@@ -43,6 +45,7 @@ def _from_top_k(value: Any) -> Any:
     return top_k
 
 
+EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
 Location = Annotated[str | None, BeforeValidator(_from_path)]
 
 
@@ -114,8 +117,8 @@ class ResultSettings(BaseModel):
         "By default the largest of 128, 64, 32 that fits.",
     )
     asymmetric: bool = Field(False, description="Give each group a zero point of its own.")
-    format: Literal["compressed-tensors", "awq", "gptq"] = Field(
-        "compressed-tensors", description="The checkpoint format, which any method can write."
+    format: Literal[IntegerFormat, "compressed-tensors-fp8"] = Field(
+        "compressed-tensors", description="The checkpoint format. FP8 is rounded plainly, with a scale for each row."
     )
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_from_yaml)] = Field(
         (), max_length=1000, description="Settings for some modules, as a YAML list. The first that matches applies."
@@ -126,8 +129,13 @@ class ResultSettings(BaseModel):
     extra_layers: Literal["float", "rtn"] = Field(
         "float", description="Leave float, or round plainly, the layers that transformers ignores, such as MTP's."
     )
+    head_bits: EndBits = Field(None, description="Round the output head plainly. By default it stays float.")
+    embedding_bits: EndBits = Field(None, description="Round the input embedding plainly. By default it stays float.")
     tensor_parallel: int = Field(
-        1, ge=1, description="Choose a group size that fits each rank's slice on this many GPUs."
+        1,
+        ge=1,
+        description="Choose a group size that fits each rank's slice on this many GPUs, "
+        "and widen the MLPs with zero channels if none does.",
     )
     clip: bool = Field(True, description="Whether awq searches for a clipping of each group.")
     weight_term: bool = Field(True, description="Whether awq also tries scales that depend on the weights' sizes.")
@@ -186,12 +194,19 @@ class ResultSettings(BaseModel):
     def all_rules(self) -> tuple[Rule, ...]:
         return *self.rules, *PRESETS.get(self.preset or "", ())
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_format(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"method": "rtn", "bits": 8, "group_size": -1} | given if given.get("format") == FP8_FORMAT else given
+
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
         if len(sizes := [name for name in _DATA_SIZES if getattr(self, name)]) > 1:
             raise ValueError(f"give only one of {' and '.join(sizes)}")
-        if self.format == "awq" and self.bits != 4:
-            raise ValueError(f"the awq format holds only 4 bits, not {self.bits}")
+        if "awq" in self.format and self.bits != 4:
+            raise ValueError(f"the {self.format} format holds only 4 bits, not {self.bits}")
+        if self.format == FP8_FORMAT and self.method != "rtn":
+            raise ValueError(f"FP8 is only rounded plainly, not by {self.method}")
         return self
 
 
@@ -228,6 +243,16 @@ class EvalSettings(ClusterSettings):
     text: Sources = Field(min_length=1, description="The data to score on.")
     samples: int = Field(8, ge=1, description="The most rows to score.")
     seq_len: int | None = Field(None, ge=2, description="The most tokens in a row. By default 512.")
+
+
+class ExportSettings(BaseModel):
+    """Everything that `rayquant export` takes."""
+
+    model_config = ClusterSettings.model_config
+
+    format: Literal[IntegerFormat, "dense"] = Field(description="The format to write, or dense for decoded floats.")
+    shard_size: int = Settings.model_fields["shard_size"]  # type: ignore[assignment]
+    trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 
 
 Model = TypeVar("Model", bound=BaseModel)

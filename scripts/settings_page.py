@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pydantic import BaseModel
 
 from rayquant.cli import metavar
-from rayquant.settings import ClusterSettings, EvalSettings, ResultSettings, Settings
+from rayquant.settings import ClusterSettings, EvalSettings, ExportSettings, ResultSettings, Settings
 
 INTRODUCTION = """\
 # Settings
@@ -41,6 +41,7 @@ def main() -> None:
         ),
         section("The cluster", "For `quantize`, `plan` and `eval`.", Settings, cluster),
         section("Scoring", "For `eval`.", EvalSettings, scoring),
+        section("Converting", "For `export`.", ExportSettings, ExportSettings.model_fields),
     ]
     print("\n".join([INTRODUCTION, *sections]), end="")
 

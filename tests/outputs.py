@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tiny import factory_for
 
 PACKED_LEAVES = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point"}
-PACKED_LEAVES |= {"qweight", "qzeros", "scales", "g_idx"}
+PACKED_LEAVES |= {"qweight", "qzeros", "scales", "g_idx", "scaled_zeros"}
 # Their float linears are [in, out].
 INPUT_MAJOR = {"gpt2", "gpt-sw3", "openai-gpt"}
 
@@ -71,12 +71,16 @@ def scheme_of(module, config):
 def decode(leaves, config, module="linear"):
     """One linear's float32 weight."""
     bits = scheme_of(module, config)[0]
+    if "weight" in leaves:
+        return leaves["weight"].float() * leaves["weight_scale"].float()
     if config["quant_method"] == "compressed-tensors":
         rows, columns = leaves["weight_shape"].tolist()
         codes, scales = read_fields(leaves["weight_packed"], bits)[:, :columns], leaves["weight_scale"]
         zeros = torch.full(scales.shape, 1 << (bits - 1))
         if "weight_zero_point" in leaves:
             zeros = read_fields(leaves["weight_zero_point"].T, bits).T[:rows]
+    elif config["quant_method"] == "awq" and config["version"] != "gemm":
+        codes, scales, zeros = read_gemv(leaves, config)
     elif config["quant_method"] == "awq":
         scales = leaves["scales"].T
         place = [8 * (row // 8) + [0, 4, 1, 5, 2, 6, 3, 7][row % 8] for row in range(len(scales))]
@@ -88,11 +92,26 @@ def decode(leaves, config, module="linear"):
     return (codes - zeros[:, group]) * scales.float()[:, group]
 
 
+def read_gemv(leaves, config):
+    fields, size = read_fields(leaves["qweight"], 4), config["group_size"]
+    if config["version"] == "gemv":
+        groups = max(1, fields.shape[1] // size)
+        return fields, leaves["scales"][:, :groups], read_fields(leaves["qzeros"], 4)[:, :groups]
+    rows, columns = 4 * len(fields), fields.shape[1] // 4
+    row, place = torch.arange(rows)[:, None], torch.arange(columns)
+    column = place // 32 * 32 + 8 * (place % 4) + 2 * (place % 32 // 8) + place // 4 % 2
+    codes = torch.empty(rows, columns, dtype=fields.dtype)
+    codes[:, column] = fields[row // 4, place // 64 * 256 + row % 4 * 64 + place % 64]
+    names = "scales", "scaled_zeros" if config["version"] == "llm-awq" else "qzeros"
+    scales, offsets = (leaves[name][: max(1, columns // size)].T.float() for name in names)
+    return codes, scales, (-offsets / scales).round()
+
+
 def float_tensors(folder):
     config, floats, packed = config_of(folder).get("quantization_config"), {}, {}
     for key, tensor in tensors_of(folder).items():
         module, _, leaf = key.rpartition(".")
-        if leaf in PACKED_LEAVES:
+        if leaf in PACKED_LEAVES or tensor.dtype == torch.float8_e4m3fn:
             packed.setdefault(module, {})[leaf] = tensor
         else:
             floats[key] = tensor

@@ -1,30 +1,97 @@
 import json
 
+import engines_table
 import pytest
 import tiny
 import torch
-from outputs import config_of, decode, digests, distance, float_tensors, is_ignored, tensors_of
+from outputs import (
+    config_of,
+    decode,
+    digests,
+    distance,
+    float_model,
+    float_tensors,
+    is_ignored,
+    load_strictly,
+    tensors_of,
+)
 
+from rayquant import RayquantError
 from rayquant.formats.declaration import Declaration
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.registry import FORMATS, format_of
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
 
-WIDTHS = [(name, bits) for name in FORMATS for bits in (2, 3, 4, 8) if name != "awq" or bits == 4]
+INTEGER_FORMATS = [name for name in FORMATS if "fp8" not in name]
+GRIDS = [
+    (name, bits, group_size)
+    for name in INTEGER_FORMATS
+    for bits in ((4,) if "awq" in name else (2, 3, 4, 8))
+    for group_size in ((64, 128) if name == "awq-gemv" else (16, 64, -1))
+]
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("group_size", [16, 64, -1])
-@pytest.mark.parametrize(("name", "bits"), WIDTHS)
+@pytest.mark.parametrize(("name", "bits", "group_size"), GRIDS)
 def test_our_reader_and_an_independent_one_get_the_intended_weights(name, bits, group_size, symmetric):
     torch.manual_seed(0)
     layout = FORMATS[name]
-    scheme, weight = Scheme(bits, group_size, symmetric, layout.scale_dtype("bfloat16")), torch.randn(96, 128)
+    scheme, weight = Scheme(bits, group_size, symmetric, layout.scale_dtype("bfloat16")), torch.randn(192, 384)
     weight[::3] = weight[::3].abs()  # all-positive groups have the zero point 0
     rounded, config = round_plainly(weight, scheme), layout.describe(Declaration(scheme))
     leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(rounded, scheme).items()}
     assert torch.equal(decode(leaves, config), rounded.dequantize(torch.float32))
-    assert torch.equal(layout.decode(leaves, config).dequantize(torch.float32), rounded.dequantize(torch.float32))
+    reader = format_of(config)
+    assert torch.equal(reader.decode(leaves, config).dequantize(torch.float32), rounded.dequantize(torch.float32))
+    assert reader.shape({leaf: tensor.shape for leaf, tensor in leaves.items()}, config) == weight.shape
+
+
+def test_gptqmodels_version_1_zero_points_borrow_from_their_neighbours():
+    torch.manual_seed(0)
+    scheme, weight = Scheme(4, 16, False, "float16"), torch.randn(32, 64)
+    weight[::3] = weight[::3].abs()
+    rounded = round_plainly(weight, scheme)
+    leaves = FORMATS["gptq-v2"].encode(rounded, scheme)
+    leaves["qzeros"] -= 0x11111111
+    config = {"quant_method": "gptq", "format": "gptq", "meta": {"quantizer": ["gptqmodel:7.7.0"]}}
+    assert torch.equal(format_of(config).decode(leaves, config).zeros, rounded.zeros)
+
+
+def test_an_unknown_layout_is_not_read_as_a_known_one():
+    with pytest.raises(RayquantError, match="gptq layout marlin"):
+        format_of({"quant_method": "gptq", "checkpoint_format": "marlin"})
+
+
+def test_the_docs_hold_the_current_loader_matrix():
+    assert engines_table.PAGE.read_text() == engines_table.page(), "run scripts/engines_table.py"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_fp8_loads_in_transformers(quantize, models, family):
+    out = quantize(models(family), format="compressed-tensors-fp8", group_size=-1)
+    before, after = tensors_of(models(family)), float_tensors(out)
+    assert tensors_of(out)["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
+    assert all(distance(after[key], before[key]) < 0.03 for key in before)
+    assert torch.equal(load_strictly(out)(tiny.probe_ids()).logits, float_model(out)(tiny.probe_ids()).logits)
+    groups = config_of(out)["quantization_config"]["config_groups"].values()
+    assert ["input_activations" in group for group in groups] == ([False] if family == "llama" else [True, False])
+    assert 0 < quantize.summary.report.checks[-1].error < 0.1
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [({"method": "gptq"}, "only rounded plainly"), ({"bits": 4}, "8 bits")]
+)
+def test_fp8_takes_no_other_method_or_grid(quantize, models, setting, message):
+    with pytest.raises(RayquantError, match=message):
+        quantize(models("llama"), format="compressed-tensors-fp8", group_size=-1, **setting)
+
+
+def test_a_job_reads_its_own_int16_layout_back(quantize, tmp_path):
+    """Each layer is calibrated behind those before it as they are stored, so a wrong reader would change the codes."""
+    settings = {"method": "tuned", "samples": 20, "added_tokens": 0}
+    source = tiny.save_model("llama", tmp_path / "source", num_hidden_layers=2)
+    fast, gemm = (float_tensors(quantize(source, name, format=name, **settings)) for name in ("llm-awq", "awq"))
+    assert all(torch.equal(fast[key], gemm[key]) for key in gemm)
 
 
 def test_another_tools_activation_order_is_honoured():
@@ -36,7 +103,7 @@ def test_another_tools_activation_order_is_honoured():
     assert torch.equal(layout.decode(leaves, layout.describe(Declaration(scheme))).dequantize(torch.float32), wanted)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["compressed-tensors", "awq", "gptq"])
 def test_routers_stay_float_and_the_config_says_so(quantize, models, name):
     out = quantize(models("qwen2_moe"), method="gptq", format=name)
     tensors, config = tensors_of(out), config_of(out)["quantization_config"]

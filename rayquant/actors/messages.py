@@ -1,14 +1,14 @@
 """What the driver and the actors say to each other. Tensors travel only as references."""
 
 import threading
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
 from rayquant.events import LinearRecord
-from rayquant.formats.tensor_files import Entry, Part
+from rayquant.formats.tensor_files import Entry, Padding, Part
 from rayquant.models.structure import ModelNames
 from rayquant.storage import Folder
 
@@ -99,6 +99,7 @@ class StoredModel:
     entries: dict[str, Entry]
     quantization: dict[str, Any] | None
     names: ModelNames
+    paddings: Mapping[str, Padding] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

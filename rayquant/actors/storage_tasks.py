@@ -18,9 +18,11 @@ def verify(worker: Worker, parts: Sequence[Part]) -> Outcome[bool]:
 def convert(worker: Worker, layer: int | None, keys: Mapping[str, Treatment | None]) -> Outcome[Solved]:
     """Decode tensors that no calibration reaches, and round those that have a treatment."""
     builder = PartBuilder(worker, layer)
-    worker.reader.expect("conversion", [entry for key in keys for entry in worker.source.stored(key)])
+    # An end that is untied has no key of its own in the source.
+    origins = {key: key if key in worker.source.weights else worker.plan.names.outer[key] for key in keys}
+    worker.reader.expect("conversion", [entry for key in origins.values() for entry in worker.source.stored(key)])
     for key, treatment in keys.items():
-        weight = worker.source.read(key, worker.device, worker.model_dtype)
+        weight = worker.source.read(origins[key], worker.device, worker.model_dtype)
         if treatment:
             matrix = Matrix([(key.removesuffix(".weight"), len(weight))], tokens=0)
             builder.add_rounded([matrix], weight.to(torch.float32)[None], None, treatment)

@@ -16,8 +16,10 @@ from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.tensor_files import Entry, Part, read_headers
+from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Method
 from rayquant.methods.registry import METHODS
+from rayquant.methods.rtn import round_plainly
 from rayquant.models.config import load_config
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.loading import LoadedLayer, WeightReader, expert_entries
@@ -26,6 +28,7 @@ from rayquant.models.structure import LayerNames
 
 # The source's layer and its packed form, for the layer in hand and the one that the check rows are still in.
 _CACHED_LAYERS = 4
+_ROUNDED_ROWS = 4096
 
 
 class Worker:
@@ -40,7 +43,7 @@ class Worker:
         is_remote = bool(self.source_folder.service or self.work.service)
         self.reader = Reader(assignment.name, _CACHED_LAYERS * layer_bytes, device.type == "cuda", is_remote)
         self.source, *candidate = (
-            replace(Checkpoint.of(model.entries, model.quantization), fetch=self.reader.fetch)
+            replace(Checkpoint.of(model.entries, model.quantization).padded(model.paddings), fetch=self.reader.fetch)
             for model in self._models[: 1 + bool(assignment.candidate)]
         )
         self._ours = candidate[0] if candidate else self.source
@@ -94,7 +97,8 @@ class Worker:
             self.source, self._models[0].names, lambda n: is_wanted(n) and n not in held
         )
         if self._ours is self.source:
-            return source, source
+            ends = self.plan.recipe.ends if self.plan.recipe else {}
+            return source, source | {name: self._rounded(source[name], ends[name]) for name in ends.keys() & source}
         return source, self.weight_reader.outer(self._ours, self._models[1].names, is_wanted)
 
     def source_tensor(self, layer: int, name: str) -> Tensor:
@@ -127,6 +131,13 @@ class Worker:
         # Copies, because safetensors refuses views that share memory.
         own = {key: t.contiguous().to("cpu", copy=True) for key, t in tensors.items()}
         return Part.write(self.work, stem, safetensors.torch.save(own))
+
+    def _rounded(self, weight: Tensor, scheme: Scheme) -> Tensor:
+        """The embedding or the head as it will be stored. Plain rounding is quick, and always gives the same."""
+        rows = (
+            round_plainly(part.float(), scheme).dequantize(self.model_dtype) for part in weight.split(_ROUNDED_ROWS)
+        )
+        return torch.cat([part.to(weight.dtype) for part in rows])
 
     def _next(self) -> list[Entry]:
         """What the next task will read, if the driver has said."""

@@ -40,6 +40,9 @@ class _Awq:
             return f"it holds only 4 bits, not {scheme.bits}"
         return f"its {rows} rows are not a multiple of 8" if rows % 8 else None
 
+    def bits_of(self, codes: tuple[int, ...], columns: int) -> int:
+        return _BITS
+
     def scheme_of(self, module: str, config: Config) -> Scheme:
         """The config does not say whether the codes are symmetric."""
         return declared_scheme(module, {"bits": _BITS, "group_size": _group_size(config), "sym": False})
@@ -90,11 +93,15 @@ class Gemv(_Awq):
     """Packed along the columns in plain order, with the groups padded."""
 
     def obstacle(self, scheme: Scheme, rows: int, columns: int) -> str | None:
-        return super().obstacle(scheme, rows, columns) or _group_obstacle(scheme, (-1, 64, 128), rows, "rows")
+        return super().obstacle(scheme, rows, columns) or _group_obstacle(scheme, (64, 128), rows, "rows")
 
     def encode(self, weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
         zeros = packing.pack(_padded(weight.zeros, weight), _BITS)
-        return {self.CODES: packing.pack(weight.codes, _BITS), "qzeros": zeros, "scales": _padded(weight.scales, weight)}
+        return {
+            self.CODES: packing.pack(weight.codes, _BITS),
+            "qzeros": zeros,
+            "scales": _padded(weight.scales, weight),
+        }
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
         groups = _groups(columns := 8 * tensors[self.CODES].shape[1], config)

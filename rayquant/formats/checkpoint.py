@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +12,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
-from rayquant.formats.tensor_files import DTYPES, Entry
+from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec
 from rayquant.kernels.quantized import Quantized
 
 
@@ -37,9 +37,21 @@ class Checkpoint:
     def of(cls, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
         return cls(weights_of(entries, quantization), quantization)
 
+    def padded(self, paddings: Mapping[str, Padding]) -> "Checkpoint":
+        return replace(
+            self, weights={**self.weights, **{key: self.weights[key].padded(p) for key, p in paddings.items()}}
+        )
+
     def overlaid(self, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
         weights = ChainMap(weights_of(entries, quantization), self.weights)  # type: ignore[arg-type]
         return replace(self, weights=weights, quantization=quantization, base=self)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """Also where the headers do not tell a packed linear's width."""
+        weight = self.weights[key]
+        if weight.encoding != "integers" or weight.shape[-1]:
+            return weight.shape
+        return tuple(self.read_packed(key.removesuffix(".weight"), torch.device("cpu"), codes=False).codes.shape)
 
     def stored(self, key: str, index: int | None = None) -> list[Entry]:
         """What `read` will fetch."""
@@ -55,6 +67,7 @@ class Checkpoint:
         else:
             tensor = scaled_floats.decode(**self._tensors(weight.pieces, device), block=weight.block, dtype=dtype)
             tensor = tensor.mT if weight.encoding == "mxfp4-stack" else tensor
+        tensor = _with_zeros(tensor, weight.padding) if weight.padding else tensor
         if not tensor.is_floating_point():
             return tensor
         tensor = tensor.to(dtype)
@@ -93,6 +106,16 @@ class Checkpoint:
 def torch_dtype(entry: Entry) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[entry.dtype][0])
     return dtype
+
+
+def spec_of(dtype: torch.dtype, shape: Sequence[int]) -> Spec:
+    return Spec(next(name for name, (own, _) in DTYPES.items() if getattr(torch, own) == dtype), tuple(shape))
+
+
+def _with_zeros(tensor: Tensor, padding: Padding) -> Tensor:
+    blocks = tensor.movedim(padding.axis, -1).unflatten(-1, (padding.blocks, -1))
+    wider = torch.nn.functional.pad(blocks, (0, padding.size // padding.blocks - blocks.shape[-1]))
+    return wider.flatten(-2).movedim(-1, padding.axis).contiguous()
 
 
 def is_finite(tensor: Tensor) -> bool:

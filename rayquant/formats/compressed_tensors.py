@@ -27,6 +27,8 @@ def scale_dtype(model_dtype: str) -> str:
 
 
 def obstacle(scheme: Scheme, rows: int, columns: int) -> str | None:
+    if scheme.fp8 and (scheme.bits, scheme.group_size, scheme.symmetric) != (8, -1, True):
+        return "it has symmetric 8 bits and a scale for each row, so bits, group_size and asymmetric cannot be set"
     return None
 
 
@@ -69,6 +71,10 @@ def shape(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> t
     widths = [weights["num_bits"] for weights in _integer_schemes(config) if (weights.get("group_size") or -1) < 0]
     # Whole-row scales do not tell the width, if the config has several. Only `weight_shape` does.
     return rows, words * 32 // widths[0] if len(set(widths)) == 1 else 0
+
+
+def bits_of(codes: tuple[int, ...], columns: int) -> int:
+    return codes[1] * 32 // columns
 
 
 def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
 from rayquant.formats.registry import format_of
-from rayquant.formats.tensor_files import Entry
+from rayquant.formats.tensor_files import Entry, Padding
 
 Quantization = Mapping[str, Any]
 READ_METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
@@ -24,6 +24,12 @@ class Weight:
     shape: tuple[int, ...]
     encoding: Literal["plain", "integers", "floats", "mxfp4-stack"] = "plain"
     block: scaled_floats.Block = (1, 1)
+    padding: Padding | None = None
+
+    def padded(self, padding: Padding) -> "Weight":
+        shape = list(self.shape)
+        shape[padding.axis] = padding.size
+        return replace(self, shape=tuple(shape), padding=padding)
 
     @property
     def values(self) -> Entry:

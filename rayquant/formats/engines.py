@@ -17,8 +17,14 @@ class Output:
 
     format: str
     declared: Declaration
+    family: str = "llama"
+    """The text model's `model_type`."""
+    conv1d: bool = False
+    """Whether transformers holds the linears as GPT-2's `Conv1D`."""
     float_experts: bool = False
     """Whether some layer's routed experts stay float."""
+    single_float_experts: bool = False
+    """Whether single experts may stay float beside quantized ones."""
     experts_load_singly: bool = True
     """Whether transformers can load this family's experts from one linear each."""
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -26,7 +32,11 @@ class Output:
 
     @property
     def is_compressed_tensors(self) -> bool:
-        return self.format == "compressed-tensors"
+        return self.format.startswith("compressed-tensors")
+
+    @property
+    def is_gptq(self) -> bool:
+        return self.format.startswith("gptq")
 
     @property
     def expert_schemes(self) -> set[Scheme]:
@@ -44,12 +54,26 @@ class Limit(NamedTuple):
     """Whether the engine gives wrong outputs instead of an error."""
 
 
+# Whether an engine's file for the family hands the scheme to these two modules. Only common families were looked at.
+_PACKED_EMBEDDING_IN_VLLM = (
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "granite",
+    "deepseek_v2",
+    "deepseek_v3",
+    "gemma3_text",
+    "gpt2",
+)
+_FLOAT_HEAD = {VLLM: ("gemma2", "gpt_oss", "qwen3_next"), SGLANG: ("gemma2", "gpt2", "mixtral")}
+
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit((VLLM, SGLANG), "of AWQ's layouts it reads only gemm", lambda o: "awq" in o.format and o.format != "awq"),
     Limit(
         (VLLM, SGLANG),
         "the gptq format loads only with symmetric 4 or 8 bits",
-        lambda o: o.format == "gptq" and o.uses(lambda s: not s.symmetric or s.bits < 4),
+        lambda o: o.is_gptq and o.uses(lambda s: not s.symmetric or s.bits < 4),
     ),
     Limit((SGLANG,), "it has no kernel for 2 or 3 bits", lambda o: o.uses(lambda s: s.bits < 4)),
     Limit(
@@ -65,7 +89,7 @@ LIMITS = (
     Limit(
         (SGLANG,),
         "it applies no per-module rule to gptq experts",
-        lambda o: o.format == "gptq" and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
+        lambda o: o.is_gptq and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
     ),
     Limit(
         (VLLM, SGLANG, GPTQMODEL),
@@ -101,6 +125,33 @@ LIMITS = (
         "it expects other names for these experts than the engines do",
         lambda o: o.expert_schemes and o.expert_names[-1] != "down_proj",
         silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it replaces quantized Conv1D weights in this format with random ones",
+        lambda o: o.conv1d and not o.is_gptq,
+        silent=True,
+    ),
+    Limit(
+        (VLLM, SGLANG, TRANSFORMERS),
+        "it takes a layer's experts as one module, and some may be left float",
+        lambda o: o.expert_schemes and o.single_float_experts,
+    ),
+    Limit((SGLANG,), "it does not read a quantized embedding", lambda o: o.declared.embedding),
+    Limit(
+        (VLLM,),
+        f"it is known to read a quantized embedding only for {', '.join(_PACKED_EMBEDDING_IN_VLLM)}",
+        lambda o: o.declared.embedding and o.family not in _PACKED_EMBEDDING_IN_VLLM,
+    ),
+    Limit(
+        (VLLM,),
+        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[VLLM])}",
+        lambda o: o.declared.head and o.family in _FLOAT_HEAD[VLLM],
+    ),
+    Limit(
+        (SGLANG,),
+        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[SGLANG])}",
+        lambda o: o.declared.head and o.family in _FLOAT_HEAD[SGLANG],
     ),
 )
 

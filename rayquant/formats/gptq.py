@@ -48,7 +48,7 @@ class Gptq:
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
         scales, groups = tensors["scales"].T, tensors["g_idx"]
-        if (bits := tensors[self.CODES].shape[0] * 32 // len(groups)) not in (2, 3, 4, 8):
+        if (bits := self.bits_of(tensors[self.CODES].shape, len(groups))) not in (2, 3, 4, 8):
             raise RayquantError(f"it has {bits} bits, which GPTQModel packs in another way.")
         zeros = _zeros(tensors["qzeros"], bits, len(scales), config).T
         plain = torch.equal(groups.cpu(), _plain_groups(len(groups), scales.shape[1]))
@@ -57,6 +57,9 @@ class Gptq:
 
     def shape(self, shapes: Mapping[str, tuple[int, ...]], config: Config) -> tuple[int, int]:
         return shapes["scales"][1], shapes["g_idx"][0]
+
+    def bits_of(self, codes: tuple[int, ...], columns: int) -> int:
+        return codes[0] * 32 // columns
 
     def scheme_of(self, module: str, config: Config) -> Scheme:
         return declared_scheme(module, config)

@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
@@ -32,6 +33,9 @@ class Format(Protocol):
 
     def shape(self, shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> tuple[int, int]:
         """A linear's rows and columns, from the shapes of its tensors."""
+
+    def bits_of(self, codes: tuple[int, ...], columns: int) -> int:
+        """From the shape of the tensor of codes."""
 
     def scheme_of(self, module: str, config: Mapping[str, Any]) -> Scheme:
         """What the config declares for a packed linear."""
@@ -65,3 +69,10 @@ def format_of(config: Mapping[str, Any]) -> Format | None:
     if version not in _NAMES[method]:
         raise RayquantError(f"it has the {method} layout {version}, and only {', '.join(_NAMES[method])} are read.")
     return FORMATS[_NAMES[method][version]]
+
+
+def blank_tensors(layout: Format, rows: int, columns: int, scheme: Scheme) -> dict[str, Tensor]:
+    """A packed linear's tensors, with shapes and no values."""
+    groups = columns // scheme.group_width(columns)
+    codes, zeros = (torch.empty(rows, width, dtype=torch.uint8, device="meta") for width in (columns, groups))
+    return layout.encode(Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros), scheme)

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.storage import Folder
@@ -38,13 +39,7 @@ DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Entry:
-    """Where one tensor is stored."""
-
-    folder: Folder
-    file: str
-    offset: int
+class Shaped:
     dtype: str
     shape: tuple[int, ...]
 
@@ -55,6 +50,33 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.item_bytes
+
+
+@dataclass(frozen=True)
+class Spec(Shaped):
+    """A tensor that is yet to be stored."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry(Shaped):
+    """Where one tensor is stored."""
+
+    folder: Folder
+    file: str
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Padding(NamedTuple):
+    """An axis, counted from the last, consists of equal blocks. Each gets zeros at its end, for `size` in all."""
+
+    axis: int
+    blocks: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -135,7 +157,7 @@ def read_model_headers(folder: Folder) -> dict[str, Entry]:
     return entries
 
 
-def encode_header(entries: Mapping[str, Entry]) -> bytes:
+def encode_header(entries: Mapping[str, Shaped]) -> bytes:
     """The header of a file that holds these tensors back to back, in this order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0

@@ -96,5 +96,7 @@ class LoadedLayer:
             if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
                 install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
                 self._origins[name] = origin
-                revised |= before is not None and before.dtype == "I32" and before != source.weights[key].values
+                revised |= (
+                    before is not None and before.dtype in ("I32", "I16") and before != source.weights[key].values
+                )
         return revised

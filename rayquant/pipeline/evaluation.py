@@ -15,6 +15,7 @@ from rayquant.pipeline.model_facts import ModelFacts, checkpoint_of, vocabulary_
 from rayquant.pipeline.sizing import cut_lanes, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.streams import Streams
+from rayquant.pipeline.widening import widened, widths_of
 from rayquant.settings import EvalSettings
 
 _DEFAULT_LENGTH = 512
@@ -26,6 +27,8 @@ def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Po
     length = vocabulary.row_length(settings.seq_len, _DEFAULT_LENGTH)
     rows = read_rows(settings.text, vocabulary, Sampling(samples=settings.samples, seq_len=length)).calibration
     facts = ModelFacts.of(source)
+    if (source := widened(source, facts, widths_of(candidate.config))).paddings:
+        facts = ModelFacts.of(source)
     try:
         names = facts.namer.match(checkpoint, facts.layers)
     except RayquantError as error:
@@ -33,7 +36,7 @@ def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Po
     cluster = pool.cluster()
     execution = plan_execution(settings, cluster.hardware, cluster.threads, facts, [len(row) for row in rows])
     plan = Plan(None, execution, facts.dtype, facts.layers, facts.names, None)
-    original = StoredModel(source.folder, source.entries, source.quantization, facts.names)
+    original = StoredModel(source.folder, source.entries, source.quantization, facts.names, source.paddings)
     ours = StoredModel(candidate.folder, candidate.entries, candidate.quantization, names)
     name = source.name_with(candidate.name_with())
     pool.assign(Assignment(plan, source.config, original, ours, candidate.folder, "config.json", name, source.trusted))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rayquant.blueprint import Cluster, Plan
 from rayquant.events import Forecast, Share
-from rayquant.pipeline import family_limits
+from rayquant.formats import engines
 from rayquant.pipeline.footprint import Footprint
 from rayquant.pipeline.model_facts import module_of
 from rayquant.pipeline.planning import Planner
@@ -41,7 +41,7 @@ def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folde
         spill_bytes=max(0, needs.store_bytes - store),
         work_directory_bytes=_work_bytes(planner, needs),
         shortfalls=tuple(shortfalls(planner, plan, cluster, out, work)),
-        engines={name: limit and limit.reason for name, limit in family_limits.verdicts(layout).items()},
+        engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
         tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
         cautions=tuple(planner.cautions()),
     )

@@ -28,9 +28,10 @@ class Job:
     """Making one reads the data and the model's structure, and writes nothing."""
 
     def __init__(self, request: Request, listener: Listener, started: float) -> None:
-        self.settings, self.source, self.out, self.work = request.settings, request.source, request.out, request.work
+        self.settings, self.out, self.work = request.settings, request.out, request.work
         self.listener, self.started = listener, started
-        self.planner = Planner(self.settings, self.source)
+        self.planner = Planner(self.settings, request.source)
+        self.source = self.planner.source
         self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
         for folder in (self.out, self.work.folder):
             self.identity.check_may_use(folder)
@@ -40,7 +41,9 @@ class Job:
     def run(self, pool: Pool) -> Summary:
         plan = self._plan(pool)
         with self._holding_folders(), self._reporting(pool) as progress:
-            source = StoredModel(self.source.folder, self.source.entries, self.source.quantization, plan.names)
+            source = StoredModel(
+                self.source.folder, self.source.entries, self.source.quantization, plan.names, self.source.paddings
+            )
             name = self.source.name_with(self.work.folder)
             pool.assign(
                 Assignment(
@@ -172,7 +175,7 @@ class Job:
             assembler.finish()
         write_report(self.out, report := report_of(commits, self._extras))
         self._out_lease.confirm()
-        write_config(self.out, self.source, layout.final_config(report.records))
+        write_config(self.out, self.source, layout.final_config(report.records), bool(layout.scope.end_schemes))
 
     def _summary(self, report: Report, committed: int, estimate: float | None = None, weight_bytes: int = 0) -> Summary:
         return Summary(

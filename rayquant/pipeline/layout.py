@@ -13,10 +13,9 @@ from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.declaration import Declaration
-from rayquant.formats.engines import Output
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.engines import GPTQMODEL, Output, verdicts
+from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.formats.tensor_files import Entry
-from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
 from rayquant.pipeline.model_facts import module_of
 from rayquant.pipeline.scope import Scope
@@ -31,16 +30,18 @@ class Layout:
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.facts, self.settings = scope, scope.facts, scope.settings
-        weights, self._value_bytes = self.facts.checkpoint.weights, getattr(torch, self.facts.dtype).itemsize
+        self._value_bytes, stored = getattr(torch, self.facts.dtype).itemsize, self.facts.checkpoint.weights
+        untied = self.facts.ends if scope.end_schemes else ()
+        self._weights = {**stored, **{f"{end.module}.weight": stored[end.key] for end in untied}}
         experts = (names.experts for layer, names in enumerate(self.facts.names.layers) if self._rounds_experts(layer))
         self._stacks = {key: names for names in experts if names for key in names.stacks.values()}
         self.passed: dict[str, Entry] = {}
         self._decoded: list[str] = []
         self._fp8: dict[str, tuple[int, int]] = {}
-        for key, weight in weights.items():
+        for key, weight in self._weights.items():
             if key in self._stacks or (key.endswith(".weight") and module_of(key) in scope.quantized):
                 continue
-            if weight.encoding == "plain":
+            if weight.encoding == "plain" and not weight.padding:
                 self.passed[key] = weight.values
             elif scope.kept.get(module_of(key)) == "source":
                 self._keep_fp8(module_of(key))
@@ -54,7 +55,7 @@ class Layout:
         tasks: dict[int | None, list[Conversion]] = {}
         room: Counter[int | None] = Counter()
         for key, treatment in (dict.fromkeys(self._decoded) | extras).items():
-            layer, size = self.facts.layer_of(module_of(key)), math.prod(self.facts.checkpoint.weights[key].shape)
+            layer, size = self.facts.layer_of(module_of(key)), math.prod(self._weights[key].shape)
             if size > room[layer] or layer not in tasks:
                 tasks.setdefault(layer, []).append({})
                 room[layer] = _CONVERSION_WEIGHTS
@@ -65,7 +66,7 @@ class Layout:
     @cached_property
     def module_bytes(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
-        weights, packed_bytes = self.facts.checkpoint.weights, cache(self._packed_bytes)
+        weights, packed_bytes = self._weights, cache(self._packed_bytes)
         for key, entry in self.passed.items():
             sizes[module_of(key)] += entry.nbytes
         for key in self._decoded:
@@ -87,7 +88,10 @@ class Layout:
                 linears |= dict.fromkeys(self.facts.spellings(module), treatment.scheme)
         floats, trees = self._float_modules()
         block = next(iter(self._fp8.values()), (128, 128))
-        return Declaration(self.scope.scheme, linears, experts, floats, trees, list(self._fp8), block)
+        embedding, head = (
+            self.facts.spellings(e.module) if e in self.scope.end_schemes else [] for e in self.facts.ends
+        )
+        return Declaration(self.scope.scheme, linears, experts, floats, trees, list(self._fp8), block, head, embedding)
 
     @property
     def quantization_config(self) -> dict | None:
@@ -103,26 +107,44 @@ class Layout:
 
     @property
     def for_engines(self) -> Output:
-        layers = [(index, names.experts) for index, names in enumerate(self.facts.names.layers) if names.experts]
-        if not layers:
-            return Output(self.settings.format, self.declaration)
-        first = layers[0][1]
-        bias = f"{first.module(0, first.projections[-1])}.bias"
-        return Output(
+        facts = self.facts
+        output = Output(
             self.settings.format,
             self.declaration,
-            float_experts=not all(self._rounds_experts(index) for index, _ in layers),
-            experts_load_singly=self.facts.namer.stock_loader_stacks(first),
-            expert_names=first.projections,
-            expert_biases="down_proj_bias" in first.stacks or bias in self.facts.checkpoint.weights,
+            family=facts.namer.skeleton.text_config.model_type,
+            conv1d=any(names.input_major for names in facts.names.layers),
         )
+        if not (layers := [(index, names.experts) for index, names in enumerate(facts.names.layers) if names.experts]):
+            return output
+        first = layers[0][1]
+        bias = f"{first.module(0, first.projections[-1])}.bias"
+        return replace(
+            output,
+            float_experts=not all(self._rounds_experts(index) for index, _ in layers),
+            single_float_experts=self.settings.starved_experts == "float",
+            experts_load_singly=facts.namer.stock_loader_stacks(first),
+            expert_names=first.projections,
+            expert_biases="down_proj_bias" in first.stacks or bias in self._weights,
+        )
+
+    def engine_cautions(self) -> list[str]:
+        output = self.for_engines
+        return [
+            f"Do not load the result with {engine}: {limit.reason}."
+            if limit.silent
+            else f"{engine} will not load the result: {limit.reason}."
+            for engine, limit in verdicts(output).items()
+            if limit and not (engine == GPTQMODEL and output.is_compressed_tensors)
+        ]
 
     def _rounds_experts(self, layer: int) -> bool:
         experts = self.facts.layers[layer].experts
         return bool(experts and experts.module in self.scope.treatments[layer])
 
     def _keep_fp8(self, module: str) -> None:
-        weight = self.facts.checkpoint.weights[f"{module}.weight"]
+        weight = self._weights[f"{module}.weight"]
+        if weight.padding:
+            raise RayquantError(f"{module} cannot be kept as it is, since it has to be widened; keep it float.")
         scales = weight.pieces.get("scales")
         is_fp8_blocks = weight.values.dtype == "F8_E4M3" and scales and scales.item_bytes > 1 and min(weight.block) > 1
         if not (scales and is_fp8_blocks) or {*self._fp8.values()} - {weight.block} or not self.settings.rounding:
@@ -139,10 +161,10 @@ class Layout:
         facts, scope, skeleton = self.facts, self.scope, self.facts.namer.skeleton
         embedding = f"{skeleton.embedding_name}.weight"
         keys = (key for key in (*self.passed, *self._decoded) if key not in (embedding, facts.names.outer[embedding]))
-        modules = {module_of(k) for k in keys if k.endswith(".weight") and len(facts.checkpoint.weights[k].shape) == 2}
+        modules = {module_of(k) for k in keys if k.endswith(".weight") and len(self._weights[k].shape) == 2}
         trees = {scope.candidates[module].experts for module in scope.kept} - {""}
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
-        names = {skeleton.head_name, *facts.converted_modules}
+        names = {*facts.converted_modules, *([] if facts.ends[1] in scope.end_schemes else [skeleton.head_name])}
         for module in modules - self._fp8.keys():
             routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
             if not {routed and routed[1], facts.extra_layers.get(module)} & trees:
@@ -152,7 +174,5 @@ class Layout:
     def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:
         if not self.settings.rounding:
             return int(self._value_bytes * rows * columns)
-        groups = columns // scheme.group_width(columns)
-        codes, zeros = (torch.empty(rows, width, dtype=torch.uint8, device="meta") for width in (columns, groups))
-        blank = Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros)
-        return sum(tensor.nbytes for tensor in FORMATS[self.settings.format].encode(blank, scheme).values())
+        tensors = blank_tensors(FORMATS[self.settings.format], rows, columns, scheme)
+        return sum(tensor.nbytes for tensor in tensors.values())

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 
@@ -40,12 +41,16 @@ class Candidate:
     """For a routed expert, the name on disk of all those of its layer."""
     splits_columns: bool = False
 
-    def columns_on_rank(self, ranks: int) -> int:
-        if not self.splits_columns:
-            return self.columns
-        if self.columns % ranks:
-            raise RayquantError(f"The {self.columns} columns of {self.name} cannot be split over {ranks} ranks.")
-        return self.columns // ranks
+
+class End(NamedTuple):
+    """The embedding or the head."""
+
+    name: str
+    """Of its weight, in the model."""
+    module: str
+    """In an output that stores both."""
+    key: str
+    """Where the source has its weight. Tied ends have the same."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,29 @@ class ModelFacts:
                     for expert in range(layer.experts.count):
                         add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
         # In an extra layer, the linears that are named as those of a real one.
-        kinds = {_within_layer(module) for module in found} if extra_layers else set()
+        kinds = {within_layer(module) for module in found} if extra_layers else set()
         for module in self.extra_layers if extra_layers else ():
             weight = self.checkpoint.weights.get(f"{module}.weight")
-            if weight and len(weight.shape) == 2 and _within_layer(module) in kinds:
+            if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
                 add(module, weight.shape, None, module, routed[1] if routed else "")
         return found
+
+    @cached_property
+    def ends(self) -> tuple[End, End]:
+        """The embedding and the head."""
+
+        def end(module: str) -> End:
+            key = self.names.outer[name := f"{module}.weight"]
+            return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
+
+        return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
+
+    def end_candidate(self, end: End) -> Candidate:
+        if end.name in self.names.converted:
+            raise RayquantError(f"{end.module} cannot be quantized, since transformers converts it as it loads.")
+        rows, columns = self.namer.tensors[end.name].shape
+        return Candidate(rows, columns, None, end.name)
 
     @cached_property
     def weights(self) -> int:
@@ -150,7 +171,7 @@ def checkpoint_of(source: Source) -> Checkpoint:
     try:
         if source.quantization:
             check_readable(source.quantization)
-        return Checkpoint.of(source.entries, source.quantization)
+        return Checkpoint.of(source.entries, source.quantization).padded(source.paddings)
     except RayquantError as error:
         raise RayquantError(f"{source.folder} cannot be read: {error}") from None
 
@@ -162,7 +183,7 @@ def vocabulary_of(source: Source) -> Vocabulary:
     return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
 
 
-def _within_layer(module: str) -> str:
+def within_layer(module: str) -> str:
     match = _NUMBERED_LAYER.match(module)
     return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 

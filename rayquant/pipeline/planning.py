@@ -9,11 +9,9 @@ from rayquant.blueprint import Cluster, Plan, Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.models.config import attention_heads
-from rayquant.pipeline import family_limits
+from rayquant.pipeline import family_limits, widening
 from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.layout import Layout
-from rayquant.pipeline.model_facts import ModelFacts
-from rayquant.pipeline.scope import Scope
 from rayquant.pipeline.sizing import compute_dtype, memory_budget, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
@@ -21,9 +19,8 @@ from rayquant.settings import Settings
 
 class Planner:
     def __init__(self, settings: Settings, source: Source) -> None:
-        self.settings, self.source = settings, source
-        self.facts = ModelFacts.of(source)
-        self.scope = Scope(settings, self.facts)
+        self.source, self.scope = widening.fitted(settings, source)
+        self.settings, self.facts = settings, self.scope.facts
         self.layout = Layout(self.scope)
         self.quantization_config = self.layout.quantization_config
         family_limits.check_expert_coverage(self.layout)
@@ -50,6 +47,7 @@ class Planner:
             rounding=settings.rounding,
             seed=settings.seed,
             treatments=self.scope.treatments,
+            ends={end.name: scheme for end, scheme in self.scope.end_schemes.items() if settings.rounding},
             starved_experts=settings.starved_experts,
             calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
         )
@@ -87,15 +85,12 @@ class Planner:
             yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
         if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
             yield f"These linears stay float, because their input cannot be observed: {', '.join(skipped)}."
+        if self.source.paddings:
+            widths = " and ".join(f"{key} is {width}" for key, width in widening.widths_of(self.source.config).items())
+            yield f"No group size fits each rank, so MLPs are widened with zero channels: {widths}."
         if not self.settings.rounding:
             return
-        output = self.layout.for_engines
-        for engine, limit in family_limits.verdicts(self.layout).items():
-            if limit and not (engine == engines.GPTQMODEL and output.is_compressed_tensors):
-                advice = (
-                    f"Do not load the result with {engine}" if limit.silent else f"{engine} will not load the result"
-                )
-                yield f"{advice}: {limit.reason}."
+        yield from self.layout.engine_cautions()
         sizes, smaller = self.tensor_parallel_sizes(), (g for g in (64, 32) if g < self.scope.scheme.group_size)
         if better := [
             f"{g} would allow {ranks[-1]}" for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes

@@ -3,7 +3,8 @@
 import difflib
 import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -14,13 +15,17 @@ from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.registry import METHODS
 from rayquant.models.structure import LayerStructure, Site
-from rayquant.pipeline.model_facts import Candidate, ModelFacts
+from rayquant.pipeline.model_facts import Candidate, End, ModelFacts
 from rayquant.rules import Rule
-from rayquant.settings import GROUP_SIZES, Settings
+from rayquant.settings import FP8_FORMAT, GROUP_SIZES, Settings
 
-_DEFAULT_GROUP_SIZES = (128, 64, 32)
+DEFAULT_GROUP_SIZES = (128, 64, 32)
 # The streams whose statistics a job has, by what its own method calibrates on. Any Gram matrix serves gptq.
 _SUPPLIES = {"nothing": {"rtn"}, "quantized": {"rtn", "gptq"}, "source": {"rtn", "gptq", "awq"}}
+
+
+class GroupMisfit(RayquantError):
+    """A group size does not divide some linear's columns, or their slice on a rank."""
 
 
 class Scope:
@@ -34,15 +39,14 @@ class Scope:
         chosen = {module: rule for module, rule in rules.items() if not rule.keep}
         if not chosen:
             raise RayquantError("The rules leave nothing to quantize.")
-        defaulted = [module for module, rule in chosen.items() if not rule.group_size]
-        group_size = self._group_size(settings.group_size, defaulted)
-        self.scheme = Scheme(
-            settings.bits, group_size, not settings.asymmetric, FORMATS[settings.format].scale_dtype(facts.dtype)
-        )
+        chosen |= self._end_rules()
+        group_size = self._group_size(settings.group_size, [m for m, rule in chosen.items() if not rule.group_size])
+        scale_dtype, is_fp8 = FORMATS[settings.format].scale_dtype(facts.dtype), settings.format == FP8_FORMAT
+        self.scheme = Scheme(settings.bits, group_size, not settings.asymmetric, scale_dtype, is_fp8)
         treat = cache(self._treatment)
         self.quantized = {module: treat(rule, self.candidates[module].layer is None) for module, rule in chosen.items()}
         self._check_shapes()
-        self._check_fused()
+        self._check_fused("The rules treat")
 
     @cached_property
     def treatments(self) -> tuple[dict[str, Treatment], ...]:
@@ -56,6 +60,24 @@ class Scope:
     def layers(self) -> tuple[LayerStructure, ...]:
         """With only the sites and folds that the rules leave any use for."""
         return tuple(replace(layer, sites=tuple(self._sites(index))) for index, layer in enumerate(self.facts.layers))
+
+    @property
+    def end_schemes(self) -> dict[End, Scheme]:
+        """Of the embedding and the head, as far as they are quantized."""
+        return {end: self.quantized[end.module].scheme for end in self.facts.ends if end.module in self.quantized}
+
+    def _end_rules(self) -> dict[str, Rule]:
+        settings, (embedding, head), rules = self.settings, self.facts.ends, {}
+        if settings.embedding_bits:
+            if settings.format == FP8_FORMAT or any(layer.reads_embedding for layer in self.facts.layers):
+                reason = "in FP8" if settings.format == FP8_FORMAT else "in a model whose layers read it too"
+                raise RayquantError(f"The embedding cannot be quantized {reason}.")
+            # vLLM's lookup ignores zero points.
+            rules[embedding] = Rule(match=embedding.module, bits=settings.embedding_bits, asymmetric=False)
+        if settings.head_bits:
+            rules[head] = Rule(match=head.module, bits=settings.head_bits)
+        self.candidates |= {end.module: self.facts.end_candidate(end) for end in rules}
+        return {end.module: rule for end, rule in rules.items()}
 
     def _sites(self, layer: int) -> Iterator[Site]:
         structure, names, treatments = self.facts.layers[layer], self.facts.names.layers[layer], self.treatments[layer]
@@ -88,14 +110,14 @@ class Scope:
     def _group_size(self, asked: int | None, modules: list[str]) -> int:
         """`asked` if it fits each module on each rank, or by default the largest that does."""
         ranks = self.settings.tensor_parallel
-        widths = {module: self.candidates[module].columns_on_rank(ranks) for module in modules}
+        widths = {module: _columns_on_rank(self.candidates[module], ranks) for module in modules}
         common = math.gcd(*widths.values())
-        for size in _DEFAULT_GROUP_SIZES if asked is None else [asked]:
+        for size in DEFAULT_GROUP_SIZES if asked is None else [asked]:
             if size == -1 or common % size == 0:
                 return size
         misfits = [module for module, columns in widths.items() if columns % size]
         fitting = [*(size for size in GROUP_SIZES if common % size == 0), -1]
-        raise RayquantError(
+        raise GroupMisfit(
             f"A group size of {size} does not divide the {widths[misfits[0]]} columns of {misfits[0]}"
             f"{f' on each of {ranks} ranks' if ranks > 1 else ''}"
             f"{f' and does not fit {len(misfits) - 1} more linears' if misfits[1:] else ''}; "
@@ -107,12 +129,12 @@ class Scope:
         for module, treatment in self.quantized.items():
             candidate, name = self.candidates[module], self.settings.format
             by_size.setdefault(treatment.scheme.group_size, []).append(module)
-            if obstacle := FORMATS[name].obstacle(treatment.scheme.bits, candidate.rows, candidate.columns):
+            if obstacle := FORMATS[name].obstacle(treatment.scheme, candidate.rows, candidate.columns):
                 raise RayquantError(f"The {name} format cannot hold {module}: {obstacle}.")
         for size, modules in by_size.items():
             self._group_size(size, modules)
 
-    def _check_fused(self) -> None:
+    def _check_fused(self, subject: str) -> None:
         first: dict[str, tuple[str, object]] = {}
         for module, candidate in self.candidates.items():
             treatment = self.quantized.get(module)
@@ -120,9 +142,35 @@ class Scope:
             other, wanted = first.setdefault(candidate.experts or fused_name(module), (module, fate))
             if fate != wanted:
                 raise RayquantError(
-                    f"The rules treat {other} and {module} differently, but vLLM and SGLang run them as one module, "
+                    f"{subject} {other} and {module} differently, but vLLM and SGLang run them as one module, "
                     "and would not load the result."
                 )
+
+
+class StoredScope(Scope):
+    """For `export`: the linears that a checkpoint has packed, with the schemes that they keep."""
+
+    def __init__(self, settings: Settings, facts: ModelFacts, schemes: Mapping[str, Scheme]) -> None:
+        self.settings, self.facts = settings, facts
+        ends = {end.module: facts.end_candidate(end) for end in facts.ends if end.module in schemes}
+        roots = {facts.extra_layers.get(module) for module in schemes} | {None}
+        found = facts.candidates(extra_layers=True).items()
+        self.candidates = {module: one for module, one in found if facts.extra_layers.get(module) in roots} | ends
+        for module in sorted(schemes.keys() - self.candidates.keys()):
+            raise RayquantError(f"{module} is packed but is no linear of the text model, so only dense can take it.")
+        self.kept = dict.fromkeys(self.candidates.keys() - schemes.keys(), "float")
+        self.quantized = {module: Treatment("rtn", schemes[module]) for module in self.candidates if module in schemes}
+        self.scheme = Counter(schemes.values()).most_common(1)[0][0]
+        self._check_shapes()
+        self._check_fused("The checkpoint treats")
+
+
+def _columns_on_rank(candidate: Candidate, ranks: int) -> int:
+    if not candidate.splits_columns:
+        return candidate.columns
+    if candidate.columns % ranks:
+        raise GroupMisfit(f"The {candidate.columns} columns of {candidate.name} cannot be split over {ranks} ranks.")
+    return candidate.columns // ranks
 
 
 def _matched_rules(settings: Settings, candidates: dict[str, Candidate]) -> dict[str, Rule]:

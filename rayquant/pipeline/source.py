@@ -4,13 +4,14 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.formats.tensor_files import Entry, encode_header, read_json, read_model_headers
+from rayquant.formats.tensor_files import Entry, Padding, encode_header, read_json, read_model_headers
 from rayquant.storage import Folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -35,6 +36,8 @@ class Source:
     """By file name. Nobody hashes 700 GB to resume, so weights are known by revision, or by header, size and time."""
     trusted: bool = False
     """Whether code that comes with it may run."""
+    paddings: Mapping[str, Padding] = field(default_factory=dict)
+    """The weights that are read wider than they are stored. `config` then has the new widths."""
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], download: bool, trusted: bool = False) -> "Source":

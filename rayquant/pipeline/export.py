@@ -1,0 +1,79 @@
+"""One run of `export`: the same codes in another format, or decoded. It needs no Ray, and reads a linear at a time."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from threading import Event
+
+from rayquant.errors import RayquantError
+from rayquant.events import Exported
+from rayquant.formats.tensor_files import INDEX_FILE
+from rayquant.pipeline import shards
+from rayquant.pipeline.assembly import WRITERS, write_config
+from rayquant.pipeline.export_dense import dense_tensors
+from rayquant.pipeline.export_packed import Repacking
+from rayquant.pipeline.model_facts import ModelFacts, module_of
+from rayquant.pipeline.source import Source
+from rayquant.settings import ExportSettings
+from rayquant.storage import Folder
+
+# Tells an export that was killed from somebody else's files.
+_MARK = "rayquant-export.unfinished"
+
+
+def export(source: Source, out: Folder, settings: ExportSettings) -> Exported:
+    _check_folder(out)
+    if not source.quantization:
+        raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
+    facts = ModelFacts.of(source)
+    if settings.format == "dense":
+        tensors, config, cautions = dense_tensors(facts), None, []
+    else:
+        repacking = Repacking(facts, settings.format)
+        tensors, config, cautions = repacking.tensors(), repacking.config, repacking.layout.engine_cautions()
+    with _unfinished(out, source):
+        size = shards.write_index(out, _write_shards(out, tensors, settings.shard_size * 10**6))
+        for name in source.side_files():
+            source.folder.copy(name, out)
+        write_config(out, source, config)
+    return Exported(str(out), settings.format, size, tuple(cautions))
+
+
+def _check_folder(out: Folder) -> None:
+    if out.is_file():
+        raise RayquantError(f"{out} is a file, not a folder.")
+    if (names := out.names()) and (_MARK not in names or "config.json" in names):
+        raise RayquantError(f"{out} holds other files, such as {names[0]}; give a new or empty folder.")
+
+
+@contextmanager
+def _unfinished(out: Folder, source: Source) -> Iterator[None]:
+    shards.remove_shards(out)
+    out.write(_MARK, b"")
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError, RayquantError):  # the failure may well be the storage's own
+            shards.remove_shards(out)
+            for name in (INDEX_FILE, *(file.partition("/")[0] for file in source.side_files()), _MARK):
+                out.remove(name)
+        raise
+    out.remove(_MARK)
+
+
+def _write_shards(out: Folder, tensors: dict[str, shards.Pending], shard_bytes: int) -> dict[str, dict[str, int]]:
+    keys: dict[str, list[str]] = {}
+    for key in sorted(tensors):
+        keys.setdefault(module_of(key), []).append(key)
+    sizes = {module: sum(tensors[key].spec.nbytes for key in own) for module, own in keys.items()}
+    files, is_stopped = shards.cut_shards(sizes, shard_bytes), Event()
+
+    def write(name: str) -> dict[str, int]:
+        own = {key: tensors[key] for module in files[name] for key in keys[module]}
+        return shards.write_shard(out, name, own, is_stopped)
+
+    with ThreadPoolExecutor(WRITERS) as threads:
+        try:
+            return dict(zip(files, threads.map(write, files), strict=True))
+        finally:
+            is_stopped.set()

@@ -1,0 +1,99 @@
+"""The weight files of an output. They are written as a stream, so no more than a few tensors are in memory."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
+from threading import Event
+from typing import Any, NamedTuple
+
+import torch
+from pyarrow import NativeFile
+
+from rayquant.errors import RayquantError
+from rayquant.formats.checkpoint import torch_dtype
+from rayquant.formats.tensor_files import COPY_BYTES, INDEX_FILE, Entry, Shaped, encode_header
+from rayquant.storage import PARTIAL_SUFFIX, Folder
+
+_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_WIDEST_BYTES = 8
+
+
+class Pending(NamedTuple):
+    """A tensor whose bytes are made only when its turn comes."""
+
+    spec: Shaped
+    chunks: Callable[[], Iterable[object]]
+
+
+def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
+    """With `is_checked`, for a tensor that nobody else has looked at, NaN is refused."""
+    dtype = torch_dtype(entry)
+
+    def chunks() -> Iterator[bytearray]:
+        for start in range(0, entry.nbytes, COPY_BYTES):
+            chunk = bytearray(min(COPY_BYTES, entry.nbytes - start))
+            entry.folder.read_into(entry.file, entry.offset + start, chunk)
+            is_float = dtype.is_floating_point and entry.item_bytes > 1
+            if is_checked and is_float and torch.frombuffer(chunk, dtype=dtype).amax().isnan():
+                raise RayquantError(f"The tensor {key} holds NaN values.")
+            yield chunk
+
+    return Pending(entry, chunks)
+
+
+def as_bytes(tensor: torch.Tensor) -> object:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def cut_shards(module_bytes: Mapping[str, int], shard_bytes: int) -> dict[str, list[str]]:
+    """The modules of each file, in the order of the layers. A module's tensors stay together."""
+    shards: list[list[str]] = []
+    room = 0
+    for module in sorted(module_bytes, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name)):
+        if not shards or module_bytes[module] > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(module)
+        room -= module_bytes[module]
+    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": one for number, one in enumerate(shards, start=1)}
+
+
+def write_shard(out: Folder, name: str, tensors: Mapping[str, Pending], is_stopped: Event) -> dict[str, int]:
+    """Returns each tensor's size."""
+
+    def place(key: str) -> int:
+        """Those that would misalign the next come last, widest first, so that every tensor is aligned without gaps."""
+        spec = tensors[key].spec
+        return _WIDEST_BYTES - spec.item_bytes if spec.nbytes % _WIDEST_BYTES else 0
+
+    specs = {key: tensors[key].spec for key in sorted(tensors, key=place)}
+
+    def fill(stream: NativeFile) -> None:
+        stream.write(encode_header(specs))
+        for key in specs:
+            for chunk in tensors[key].chunks():
+                if is_stopped.is_set():
+                    raise CancelledError
+                stream.write(chunk)
+
+    out.create(name, fill)
+    return {key: spec.nbytes for key, spec in specs.items()}
+
+
+def write_index(out: Folder, shards: Mapping[str, Mapping[str, int]]) -> int:
+    """Returns the size of all tensors."""
+    files = dict(sorted((key, name) for name, sizes in shards.items() for key in sizes))
+    size = sum(sum(sizes.values()) for sizes in shards.values())
+    write_json(out, INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
+    return size
+
+
+def remove_shards(out: Folder) -> None:
+    for name in out.names():
+        if name.endswith(PARTIAL_SUFFIX) or _SHARD_NAME.fullmatch(name):
+            out.remove(name)
+
+
+def write_json(out: Folder, name: str, content: dict[str, Any]) -> None:
+    out.write(name, (json.dumps(content, indent=2) + "\n").encode())
