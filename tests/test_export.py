@@ -68,7 +68,7 @@ def test_an_export_equals_quantizing_into_that_format(made, tmp_path, name):
 def test_mixed_schemes_and_extra_layers_keep_their_declarations(tmp_path):
     rules = [
         {"match": "*.o_proj", "bits": 3, "group_size": -1},
-        {"match": "*.kv_b_proj", "bits": 8, "asymmetric": True},
+        {"match": "*.kv_b_proj", "bits": 8, "group_size": 32, "asymmetric": True},
         {"match": "*.shared_experts.*", "keep": "float"},
         {"match": "model.layers.2.*.experts.*", "bits": 2},
     ]

@@ -64,13 +64,13 @@ def shape(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> t
     (rows, words), groups = shapes[CODES], shapes["weight_scale"][-1]
     if "weight_shape" not in shapes:
         raise KeyError("weight_shape")
+    fitting = set()
     for weights in _integer_schemes(config):
-        columns = groups * (weights.get("group_size") or 0)
-        if words == -(-columns * weights["num_bits"] // 32):
-            return rows, columns
-    widths = [weights["num_bits"] for weights in _integer_schemes(config) if (weights.get("group_size") or -1) < 0]
-    # Whole-row scales do not tell the width, if the config has several. Only `weight_shape` does.
-    return rows, words * 32 // widths[0] if len(set(widths)) == 1 else 0
+        bits, size = weights["num_bits"], weights.get("group_size") or -1
+        columns = groups * size if size > 0 else words * 32 // bits if groups == 1 else 0
+        fitting |= {columns} if words == -(-columns * bits // 32) else set()
+    # Twice the bits in half the columns look the same. Then only the content of `weight_shape` tells the width.
+    return rows, fitting.pop() if len(fitting) == 1 else 0
 
 
 def bits_of(codes: tuple[int, ...], columns: int) -> int:

@@ -137,7 +137,7 @@ LIMITS = (
         "it takes a layer's experts as one module, and some may be left float",
         lambda o: o.expert_schemes and o.single_float_experts,
     ),
-    Limit((SGLANG,), "it does not read a quantized embedding", lambda o: o.declared.embedding),
+    Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
     Limit(
         (VLLM,),
         f"it is known to read a quantized embedding only for {', '.join(_PACKED_EMBEDDING_IN_VLLM)}",
