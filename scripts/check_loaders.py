@@ -35,7 +35,7 @@ TEXT = "The capital of France is Paris, and the river that flows through it is t
 MIXED = [{"match": "*.o_proj", "bits": 8, "group_size": 32}, {"match": "*.0.self_attn.[qkv]_proj", "keep": "float"}]
 TINY = {
     "llama": {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64},
     "mixtral": {"num_local_experts": 4},
 }
 HUB = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "gpt2": "openai-community/gpt2"}
@@ -60,11 +60,12 @@ CASES = [
     Case("llama", (CT, "gptq"), {"bits": 3, "asymmetric": True}),
     Case("llama", (CT, "gptq"), {"bits": 2, "group_size": 32}),
     Case("llama", (CT, "gptq"), {"rules": MIXED}),
+    Case("llama", (CT, "gptq", "awq"), {"rules": MIXED[1:], "group_size": 64}),
     Case("llama", (CT, "gptq", "awq"), {"head_bits": 4}),
     Case("llama", (CT,), {"embedding_bits": 8}),
     Case("llama", (FP8,)),
     Case("qwen3_moe", (CT, "gptq", "gptq-v2", "awq")),
-    Case("qwen3_moe", (CT, "gptq"), {"rules": MIXED, "tensor_parallel": 2}),
+    Case("qwen3_moe", (CT, "gptq"), {"rules": MIXED, "tensor_parallel": 4, "group_size": 64}),
     Case("qwen3_moe", (FP8,)),
     Case("mixtral", (CT, "gptq", "awq")),
     Case("granite", (CT,)),

@@ -20,6 +20,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 _BITS = 4
 # How far float16 rounding can take `scale * zero / scale` from a whole number.
 _ZERO_TOLERANCE = 0.05
+# Without these GPTQModel expects int32 words, whatever the version.
+_LAYOUT_KEYS = {"gemv_fast": {"pack_dtype": "int16"}, "llm-awq": {"pack_dtype": "int16", "backend": "llm-awq"}}
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Awq:
             # Also for symmetric codes: false takes vLLM and SGLang off their fast kernels.
             "zero_point": True,
             "version": self.version,
-            **({"backend": "llm-awq"} if self.version == "llm-awq" else {}),
+            **_LAYOUT_KEYS.get(self.version, {}),
             **({"lm_head": True} if declared.head else {}),
             "modules_to_not_convert": [*declared.floats, *trees],
             # GPTQModel reads only this spelling.

@@ -21,6 +21,8 @@ class Output:
     """The text model's `model_type`."""
     conv1d: bool = False
     """Whether transformers holds the linears as GPT-2's `Conv1D`."""
+    float_linears: bool = False
+    """Whether a linear in the layers, other than a router, stays float."""
     float_experts: bool = False
     """Whether some layer's routed experts stay float."""
     single_float_experts: bool = False
@@ -98,13 +100,13 @@ LIMITS = (
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces quantized experts in this format with random ones",
+        "it replaces quantized experts with random ones, except in compressed-tensors",
         lambda o: o.expert_schemes and not o.is_compressed_tensors,
         silent=True,
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces this family's quantized experts with random ones",
+        "it replaces quantized experts with random ones in families that it reads only stacked, such as GraniteMoE",
         lambda o: o.expert_schemes and not o.experts_load_singly,
         silent=True,
     ),
@@ -122,13 +124,13 @@ LIMITS = (
     ),
     Limit(
         (GPTQMODEL,),
-        "it expects other names for these experts than the engines do",
+        "it does not find experts that are named w1, w2 and w3, as Mixtral's are",
         lambda o: o.expert_schemes and o.expert_names[-1] != "down_proj",
         silent=True,
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces quantized Conv1D weights in this format with random ones",
+        "it replaces GPT-2's quantized Conv1D weights with random ones, except in the gptq format",
         lambda o: o.conv1d and not o.is_gptq,
         silent=True,
     ),
@@ -136,6 +138,18 @@ LIMITS = (
         (VLLM, SGLANG, TRANSFORMERS),
         "it takes a layer's experts as one module, and some may be left float",
         lambda o: o.expert_schemes and o.single_float_experts,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it ignores the gptq format's per-module rules",
+        lambda o: o.is_gptq and (o.float_linears or len(o.declared.schemes) > 1),
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it replaces a quantized head with a random one, except in compressed-tensors",
+        lambda o: o.declared.head and not o.is_compressed_tensors,
+        silent=True,
     ),
     Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
     Limit(

@@ -113,6 +113,8 @@ class Layout:
             self.declaration,
             family=facts.namer.skeleton.text_config.model_type,
             conv1d=any(names.input_major for names in facts.names.layers),
+            float_linears=any(layer.skipped for layer in facts.layers)
+            or any(self.scope.candidates[module].layer is not None for module in self.scope.kept),
         )
         if not (layers := [(index, names.experts) for index, names in enumerate(facts.names.layers) if names.experts]):
             return output
