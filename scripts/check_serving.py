@@ -108,7 +108,9 @@ def main() -> None:
     with served(args) as url:
         found = torch.tensor([value for row in rows for value in served_logprobs(args.engine, url, row)])
     gaps = (found - wanted).abs()
-    print(f"Over {len(gaps)} tokens, log-probabilities differ by {gaps.mean():.4f} on average and {gaps.max():.4f} at most.")
+    print(
+        f"Over {len(gaps)} tokens, log-probabilities differ by {gaps.mean():.4f} on average and {gaps.max():.4f} at most."
+    )
     sys.exit(0 if gaps.mean() <= args.tolerance else f"That is more than {args.tolerance}.")
 
 

@@ -12,6 +12,7 @@ import tiny
 import torch
 from outputs import config_of, digests, float_model, float_tensors, load_strictly, tensors_of
 from safetensors.torch import load_file, save_file
+from test_storage import bucket, endpoint  # noqa: F401
 
 import rayquant
 from rayquant import RayquantError
@@ -139,6 +140,32 @@ def test_another_tools_oddities_are_refused(made, tmp_path, start, leaf, change,
     odd = edited(made("llama", format=start), tmp_path / "odd", f"model.layers.2.mlp.up_proj.{leaf}", change)
     with pytest.raises(RayquantError, match=message):
         rayquant.export(odd, tmp_path / "new", format="awq")
+
+
+def test_quantized_activations_are_not_dropped(made, tmp_path):
+    start = shutil.copytree(made("llama"), tmp_path / "start")
+    config = config_of(start)["quantization_config"]
+    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "strategy": "token", "dynamic": True}
+    releases.edit_config(start, quantization_config=config)
+    with pytest.raises(RayquantError, match="also quantizes activations"):
+        rayquant.export(start, tmp_path / "new", format="gptq")
+
+
+def test_a_base_models_keys_get_the_prefix_that_gptqmodel_needs(models, tmp_path):
+    source = shutil.copytree(models("gpt2"), tmp_path / "source")
+    tiny.edit_tensors(source, lambda t: t.update({key.removeprefix("transformer."): t.pop(key) for key in list(t)}))
+    for name in ("gptq", "compressed-tensors"):
+        in_process.quantize(source, tmp_path / name, method="rtn", format=name)
+    rayquant.export(tmp_path / "compressed-tensors", tmp_path / "exported", format="gptq")
+    assert "h.0.attn.c_attn.weight_packed" in tensors_of(tmp_path / "compressed-tensors")
+    assert tensors_of(tmp_path / "exported").keys() == tensors_of(tmp_path / "gptq").keys()
+    assert all(key.startswith("transformer.") for key in tensors_of(tmp_path / "gptq"))
+
+
+def test_from_a_bucket_to_a_bucket(made, bucket, tmp_path):  # noqa: F811
+    rayquant.export(bucket.upload(made("llama"), "start"), f"s3://{bucket.name}/new", format="awq")
+    rayquant.export(made("llama"), tmp_path / "local", format="awq")
+    assert digests(bucket.download("new", tmp_path / "copy"), "*") == digests(tmp_path / "local", "*")
 
 
 def test_only_a_quantized_checkpoint_and_a_free_folder_are_taken(made, models, tmp_path):

@@ -129,6 +129,12 @@ LIMITS = (
         silent=True,
     ),
     Limit(
+        (GPTQMODEL,),
+        "it is not known to find the experts of families that transformers reads only stacked, such as GraniteMoE",
+        lambda o: o.expert_schemes and not o.experts_load_singly,
+        silent=True,
+    ),
+    Limit(
         (TRANSFORMERS,),
         "it replaces GPT-2's quantized Conv1D weights with random ones, except in the gptq format",
         lambda o: o.conv1d and not o.is_gptq,

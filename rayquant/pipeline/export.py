@@ -12,7 +12,7 @@ from rayquant.pipeline import shards
 from rayquant.pipeline.assembly import WRITERS, write_config
 from rayquant.pipeline.export_dense import dense_tensors
 from rayquant.pipeline.export_packed import Repacking
-from rayquant.pipeline.model_facts import ModelFacts, module_of
+from rayquant.pipeline.model_facts import module_of, named_for
 from rayquant.pipeline.source import Source
 from rayquant.settings import ExportSettings
 from rayquant.storage import Folder
@@ -25,7 +25,7 @@ def export(source: Source, out: Folder, settings: ExportSettings) -> Exported:
     _check_folder(out)
     if not source.quantization:
         raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
-    facts = ModelFacts.of(source)
+    source, facts = named_for(settings.format, source)
     if settings.format == "dense":
         tensors, config, cautions = dense_tensors(facts), None, []
     else:

@@ -31,6 +31,11 @@ class Repacking:
         for key, weight in self.checkpoint.weights.items():
             if weight.encoding not in ("plain", "integers"):
                 raise RayquantError(f"{key} holds FP8 or FP4 values, which only the dense format can take unchanged.")
+        config = self.checkpoint.quantization or {}
+        if config.get("kv_cache_scheme") or any(
+            g.get("input_activations") for g in config.get("config_groups", {}).values()
+        ):
+            raise RayquantError("The checkpoint also quantizes activations, which an export would no longer declare.")
         modules = [module_of(key) for key, weight in self.checkpoint.weights.items() if weight.encoding == "integers"]
         if not modules:
             raise RayquantError("The checkpoint holds no quantized linear, so there is nothing to convert.")

@@ -16,6 +16,8 @@ from rayquant.storage import Folder
 # The estimate may be this much too high, so only what falls short even then is refused.
 _MEMORY_DOUBT = 0.75
 _SAVES = 3
+# Rounding the head or the embedding holds it in float32 twice, beside its codes and its decoded values.
+_ROUNDING_COPIES = 4
 
 
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
@@ -78,6 +80,7 @@ def shortfalls(
 def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
     facts = planner.facts
     outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
+    outer *= _ROUNDING_COPIES if planner.scope.end_schemes else 1
     samples = planner.data.draws and not planner.data.shortfall
     workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
     return Footprint.of(plan, workers, outer, facts.weights if samples else 0)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -165,6 +165,19 @@ class ModelFacts:
 
 def module_of(key: str) -> str:
     return key.rpartition(".")[0]
+
+
+def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
+    """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
+    facts = ModelFacts.of(source)
+    prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
+    if not ("gptq" in format_name or "awq" in format_name) or not any(
+        name == prefix + key for name, key in facts.names.outer.items() if name != head.name
+    ):
+        return source, facts
+    entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
+    renamed = replace(source, entries=entries)
+    return renamed, ModelFacts.of(renamed)
 
 
 def checkpoint_of(source: Source) -> Checkpoint:

@@ -15,7 +15,7 @@ from rayquant.formats.tensor_files import Padding
 from rayquant.models.config import load_config
 from rayquant.models.experts import find_experts
 from rayquant.models.skeleton import Skeleton
-from rayquant.pipeline.model_facts import ModelFacts, module_of, within_layer
+from rayquant.pipeline.model_facts import ModelFacts, module_of, named_for, within_layer
 from rayquant.pipeline.scope import DEFAULT_GROUP_SIZES, GroupMisfit, Scope
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
@@ -32,7 +32,7 @@ _WIDTH_KEYS = (
 
 def fitted(settings: Settings, source: Source) -> tuple[Source, Scope]:
     """The source as it is, or widened as little as lets a group size fit."""
-    facts = ModelFacts.of(source)
+    source, facts = named_for(settings.format, source)
     try:
         return source, Scope(settings, facts)
     except GroupMisfit:
