@@ -23,6 +23,7 @@ minimax minimax_m2 nemotron_h
 """
 WRAPPERS = ["gemma3", "gemma4", "mistral3", "kimi_k25", "qwen3_5_moe", "qwen3_vl_moe", "llama4"]
 LISTED = [*TEXT_FAMILIES.split(), *WRAPPERS]
+UNUSUAL = ["gemma4_text", "gpt2", "kimi_linear", "llama4"]
 METHODS = ["awq", "gptq", "refined"]
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 48}
 
@@ -91,6 +92,18 @@ def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tm
     assert not surprises
 
 
+@pytest.mark.parametrize(
+    "family", [pytest.param(one, marks=() if one in UNUSUAL else pytest.mark.slow) for one in LISTED]
+)
+def test_self_sampling_training_and_eval(tmp_path, family):
+    subject, out = Family.made(family, tmp_path), tmp_path / "out"
+    checks = subject.settings["eval_text"]
+    settings = {"method": "tuned", "samples": 3, "seq_len": 16, "group_size": 16, "eval_text": checks}
+    done = in_process.quantize(subject.source, out, **settings, max_check_error=9)
+    assert done.summary.tokens == 3 * 16
+    subject.check_divergence(out, in_process.evaluate(subject.source, out, text=checks).scores.kl)
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2"])
 def test_the_plan_names_the_loader_that_will_not_take_the_result(tmp_path, family):
     assert "random ones" in planned(Family.made(family, tmp_path)).engines["transformers"]
@@ -118,6 +131,11 @@ def _without_prefix(tensors):
         tensors[key.removeprefix("transformer.")] = tensors.pop(key)
 
 
+def _released_layers(tensors):
+    for key in [key for key in tensors if key.startswith("language_model.")]:
+        tensors[key.replace(".blocks.", ".layers.")] = tensors.pop(key)
+
+
 def _input_major_stacks(tensors):
     for key in [key for key in tensors if ".experts." in key and tensors[key].shape[1:] in ((96, 64), (64, 48))]:
         tensors[key] = tensors[key].mT.contiguous()
@@ -133,7 +151,13 @@ def _stacked(tensors):
 
 
 @pytest.mark.parametrize(
-    ("family", "change"), [("gpt2", _without_prefix), ("qwen3_vl_moe", _input_major_stacks), ("qwen3_5_moe", _stacked)]
+    ("family", "change"),
+    [
+        ("gpt2", _without_prefix),
+        ("qwen3_vl_moe", _input_major_stacks),
+        ("qwen3_5_moe", _stacked),
+        ("kimi_k25", _released_layers),
+    ],
 )
 def test_other_layouts_than_save_pretrained_writes(tmp_path, family, change):
     source = tiny.save_model(family, tmp_path / "source", torch.float32)

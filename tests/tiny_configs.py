@@ -37,22 +37,45 @@ TOWER_SIZES = {
     "head_dim": 16,
 }
 HALF_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
+SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OVERRIDES = {
+    "bailing_hybrid": {"n_group": 2, "num_experts_per_tok": 2, "topk_group": 1},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 255}},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": SHARING,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [2],
+        "split_ngram_parts": 2,
+    },
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba": {"num_hidden_layers": 9, "attention_hidden_size": 128},
+    "zaya": {"num_experts_per_tok": 1},
     "deepseek_v4": {
         "head_dim": 32,
         "layer_types": [
             "sliding_attention",
-            *["compressed_sparse_attention", "heavily_compressed_attention"],
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
             "sliding_attention",
         ],
         "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
     },
-    "gemma4_text": {
-        "global_head_dim": 32,
-        "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-    },
+    "gemma4_text": SHARING | {"global_head_dim": 32},
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "kimi_linear": HALF_LINEAR,
     "llama4_text": {"interleave_moe_layer_step": 2, "num_experts_per_tok": 1},
@@ -72,10 +95,15 @@ def _shrunk(default, overrides):
             # Latent attention has keys for every head, and derives its head width.
             settings = {name: size for name, size in settings.items() if name != "head_dim"}
             settings["num_key_value_heads"] = 4
+        settings |= {name: _tower(part) for name, part in _parts_of(default).items() if hasattr(part, "hidden_size")}
         return type(default)(**settings | OVERRIDES.get(default.model_type, {}) | overrides)
-    parts = {name: part for name in default.sub_configs if (part := getattr(default, name))}
+    parts = _parts_of(default)
     small = {name: _shrunk(part, overrides) if part is text else _tower(part) for name, part in parts.items()}
     return type(default)(**small | OVERRIDES.get(default.model_type, {}))
+
+
+def _parts_of(config):
+    return {name: part for name in config.sub_configs if (part := getattr(config, name))}
 
 
 def _tower(default):

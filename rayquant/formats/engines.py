@@ -21,6 +21,8 @@ class Output:
     """The text model's `model_type`."""
     conv1d: bool = False
     """Whether transformers holds the linears as GPT-2's `Conv1D`."""
+    converts_floats: bool = False
+    """Whether transformers merges or splits some float weight as it loads it."""
     float_linears: bool = False
     """Whether a linear in the layers, other than a router, stays float."""
     float_experts: bool = False
@@ -156,6 +158,11 @@ LIMITS = (
         "it replaces a quantized head with a random one, except in compressed-tensors",
         lambda o: o.declared.head and not o.is_compressed_tensors,
         silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it cannot merge or split float tensors in a compressed-tensors checkpoint, as some families need",
+        lambda o: o.is_compressed_tensors and o.converts_floats,
     ),
     Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
     Limit(

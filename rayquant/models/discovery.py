@@ -21,6 +21,9 @@ from rayquant.models.skeleton import Skeleton
 from rayquant.models.state import Call, Sharing, by_token, hidden_states, outline_of, returned_in
 from rayquant.models.structure import Experts, LayerStructure, Linear, Site, Tail
 
+# The smallest group. A narrower linear mixes a few streams, and has no size to save.
+_LEAST_COLUMNS = 16
+
 
 @torch.no_grad()
 def discover(skeleton: Skeleton) -> list[LayerStructure]:
@@ -29,7 +32,7 @@ def discover(skeleton: Skeleton) -> list[LayerStructure]:
     try:
         _check_layers_are_separate(skeleton)
         for layer in skeleton.layers:
-            _check_experts_are_known(layer)
+            _check_experts_are_known(layer, skeleton.text_config)
     except RayquantError as error:
         raise RayquantError(f"{refusal}: {error}.") from None
     reasons: list[Exception] = []
@@ -49,21 +52,31 @@ def _check_layers_are_separate(skeleton: Skeleton) -> None:
             raise RayquantError("its layers share weights")
 
 
-def _check_experts_are_known(layer: nn.Module) -> None:
+def _check_experts_are_known(layer: nn.Module, config: Any) -> None:
     experts = find_experts(layer)
-    for name, tensor in layer.named_parameters():
-        owner = layer.get_submodule(name.rpartition(".")[0])
-        is_conv = isinstance(owner, nn.Conv1d) or "conv" in name
-        stacked = tensor.ndim == 3 and min(tensor.shape) > 1 and not is_conv
+    stacks = _other_stacks(layer, experts) if any("expert" in name for name in config.to_dict()) else []
+    for name, _ in layer.named_parameters():
         known = experts and name.startswith(f"{experts.module}.")
-        if not known and (stacked or re.search(r"(^|\.)experts\.", name)):
+        if not known and (name in stacks or re.search(r"(^|\.)experts\.", name)):
             raise RayquantError(f"{name} holds experts that do not have transformers' common experts interface")
+
+
+def _other_stacks(layer: nn.Module, experts: Experts | None) -> list[str]:
+    """Stacks of matrices outside the routed experts."""
+    return [
+        name
+        for name, tensor in layer.named_parameters()
+        if tensor.ndim == 3
+        and min(tensor.shape) > 1
+        and "conv" not in name
+        and not (experts and name.startswith(f"{experts.module}."))
+    ]
 
 
 def _discover_on(miniature: Miniature, skeleton: Skeleton) -> list[LayerStructure]:
     small, ids, structures = miniature.skeleton, miniature.ids, []
     known: dict[object, LayerStructure] = {}
-    state = small.embed(ids)
+    state: Any = small.embed(ids)
     for index, (layer, full_size) in enumerate(zip(small.layers, skeleton.layers, strict=True)):
         call, reads_embedding = _call_of(small, index, ids, state)
         if (kind := signature(full_size)) not in known:
@@ -122,6 +135,7 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) 
     linears = [name for name in linears if not _is_router(name, full_size, experts)]
     ahead, settled = _independent_of_experts(probe, experts)
     observable = ahead & {name for name in linears if _is_plain(probe.visits.get(name), tokens)}
+    observable -= {name for name in linears if full_size.get_parameter(f"{name}.weight").shape[1] < _LEAST_COLUMNS}
     sites: list[Site] = []
     for name, visit in probe.visits.items():
         if name in observable or (experts and name == experts.module):
@@ -152,7 +166,7 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) 
             folds=expert_scales_fold(_all_experts(probe.layer, experts)),
             residual_gain=find_expert_gain(probe, experts),
         )
-    skipped = tuple(name for name in linears if name not in observable)
+    skipped = (*(name for name in linears if name not in observable), *_other_stacks(full_size, experts))
     return LayerStructure(tuple(sites), experts, tuple(reusable), skipped)
 
 
@@ -208,9 +222,14 @@ def _tail_of(probe: Probe, site: Site) -> Tail | None:
     parent = probe.visits.get(site.tap.rpartition(".")[0])
     if parent is None or [linear.name for linear in site.linears] != [site.tap]:
         return None
-    own, returned = probe.visits[site.tap].output, parent.output
+    own, returned = probe.visits[site.tap].returned, parent.returned
+    # The block must not have written into it.
+    if hidden_states(returned) is not own or not torch.equal(
+        probe.visits[site.tap].output, hidden_states(parent.output)
+    ):
+        return None
     if returned is own:
         return Tail(parent.name, 0)
-    if type(returned) is tuple and returned[0] is own and all(rest is None for rest in returned[1:]):
+    if type(returned) is tuple and all(rest is None for rest in returned[1:]):
         return Tail(parent.name, len(returned))
     return None

@@ -11,7 +11,7 @@ from rayquant.errors import RayquantError
 from rayquant.models.config import Config
 from rayquant.models.skeleton import Skeleton, install
 
-_ROWS, _TOKENS = 2, 13
+_ROWS, _TOKENS = 2, 23
 _MOST_WEIGHTS = 1 << 29
 _PLACE = re.compile(r"layer_(idx|id|index|number|num)")
 
@@ -40,6 +40,8 @@ class Miniature:
         self.logits: Tensor = skeleton.model(input_ids=self.ids, use_cache=False).logits
         for hook in hooks:
             hook.remove()
+        if not self.logits.isfinite().all():
+            raise RayquantError("the logits are not finite")
         if self._ran != list(skeleton.layers):
             raise RayquantError("text does not pass through each layer exactly once")
 

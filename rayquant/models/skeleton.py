@@ -7,17 +7,15 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from rayquant.errors import RayquantError, first_line
+from rayquant.errors import RayquantError
 from rayquant.models.adapters import adapt
+from rayquant.models.building import build, find_layers, make_buffers, towers_of
 from rayquant.models.config import Config
 from rayquant.models.patching import StopForward, forwards_replaced
-from rayquant.models.remote_code import model_class_of
 from rayquant.models.state import Call, hidden_states, returned_in
-from rayquant.models.tables import bridge_tables, device_for
+from rayquant.models.tables import bridge_tables
 
 StandIns = Mapping[nn.Module, Callable[..., Any]]
 
@@ -26,9 +24,9 @@ class Skeleton:
     def __init__(self, config: Config, dtype: torch.dtype, device: torch.device, reads_embedding: bool = False) -> None:
         """With `reads_embedding` its weights must be installed, for a family whose later layers are given it too."""
         self.dtype, self.device, self.reads_embedding = dtype, device, reads_embedding
-        self.model = _build(copy.deepcopy(config), dtype)
+        self.model = build(copy.deepcopy(config), dtype)
         self.text_config = self.model.config.get_text_config()
-        self.layers_name, self.layers = _find_layers(self.model)
+        self.layers_name, self.layers = find_layers(self.model)
         adapt(self.layers)
         bridge_tables(self.model.eval().requires_grad_(False), device)
         self.embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
@@ -36,24 +34,18 @@ class Skeleton:
         if self.embedding not in names or self.head not in names:
             raise RayquantError(f"The architecture {config.model_type} has no single token embedding and head.")
         self.embedding_name, self.head_name = names[self.embedding], names[self.head]
-        decoder_name = self.layers_name.rpartition(".")[0]
-        decoder = self.model.get_submodule(decoder_name)
-        self._initialiser = decoder if isinstance(decoder, PreTrainedModel) else self.model
-        # Of a wrapper, the towers for images and sound are left out.
-        self._text_name = "" if self.text_config is self.model.config else decoder_name
-        self._make_buffers(self.model.get_submodule(self._text_name), skip=self.layers)
+        self._towers = towers_of(self.model, self.layers_name)
+        make_buffers(self.model, self._towers, device)
 
     def outer_names(self) -> list[str]:
         """The tensors outside the layers that text passes through."""
-        inside = (f"{self._text_name}.".lstrip("."), f"{self.head_name}.", f"{self.embedding_name}.")
-        names = (name for name in self.model.state_dict() if name.startswith(inside))
-        return [name for name in names if not name.startswith(f"{self.layers_name}.")]
+        elsewhere = (f"{self.layers_name}.", *self._towers)
+        return [name for name in self.model.state_dict() if not f"{name}.".startswith(elsewhere)]
 
     def blank_layer(self, index: int) -> nn.Module:
         """A copy of a layer for weights to be put in, while the skeleton's own stays empty."""
         shared = {id(config): config for config in (self.model.config, self.text_config)}
         layer: nn.Module = copy.deepcopy(self.layers[index], shared)
-        self._make_buffers(layer)
         return layer
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -92,20 +84,6 @@ class Skeleton:
             self.model(input_ids=ids, use_cache=False)
         return calls[0]
 
-    def _make_buffers(self, root: nn.Module, skip: nn.Module | None = None) -> None:
-        """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
-        skipped = set(skip.modules()) if skip is not None else set()
-        for module in root.modules():
-            buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-            if module in skipped or not buffers:
-                continue
-            for name, buffer in buffers.items():
-                if buffer is not None:
-                    # NaN exposes a buffer that the family's initialisation leaves out.
-                    blank = torch.nan if buffer.is_floating_point() else 0
-                    module._buffers[name] = torch.full_like(buffer, blank, device=device_for(module, self.device))
-            self._initialiser._init_weights(module)
-
 
 def install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Put tensors in place of those with these names, without copying them. Gradients flow to those that take any."""
@@ -127,30 +105,3 @@ def installed(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None
         yield
     finally:
         install(module, before)
-
-
-def _build(config: Config, dtype: torch.dtype) -> Any:
-    if config.is_encoder_decoder:
-        raise RayquantError(f"This {config.model_type} model has an encoder, and only decoders are supported.")
-    # A wrapper's own class has the names that its checkpoint uses; the causal LM may be the text model alone.
-    wrapper = transformers.AutoModelForImageTextToText
-    is_wrapper = config.get_text_config() is not config and type(config) in wrapper._model_mapping
-    try:
-        with torch.device("meta"):
-            if own := model_class_of(config):
-                return own._from_config(config, dtype=dtype)
-            factory = wrapper if is_wrapper else transformers.AutoModelForCausalLM
-            return factory.from_config(config, dtype=dtype, trust_remote_code=False)
-    except Exception as error:
-        raise RayquantError(
-            f"The architecture {config.model_type} cannot be built as a causal language model ({first_line(error)})."
-        ) from None
-
-
-def _find_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    """The decoder's list with the most weights."""
-    inside = set(model.get_decoder().modules())
-    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    if not (lists := [pair for pair in lists if pair[1] in inside and len(pair[1])] or lists):
-        raise RayquantError(f"The architecture {model.config.model_type} has no list of decoder layers.")
-    return max(lists, key=lambda pair: sum(tensor.numel() for tensor in pair[1].parameters()))

@@ -113,6 +113,7 @@ class Layout:
             self.declaration,
             family=facts.namer.skeleton.text_config.model_type,
             conv1d=any(names.input_major for names in facts.names.layers),
+            converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             float_linears=any(layer.skipped for layer in facts.layers)
             or any(self.scope.candidates[module].layer is not None for module in self.scope.kept),
         )
@@ -166,7 +167,7 @@ class Layout:
         modules = {module_of(k) for k in keys if k.endswith(".weight") and len(self._weights[k].shape) == 2}
         trees = {scope.candidates[module].experts for module in scope.kept} - {""}
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
-        names = {*facts.converted_modules, *([] if facts.ends[1] in scope.end_schemes else [skeleton.head_name])}
+        names = {*facts.unsolved_linears, *([] if facts.ends[1] in scope.end_schemes else [skeleton.head_name])}
         for module in modules - self._fp8.keys():
             routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
             if not {routed and routed[1], facts.extra_layers.get(module)} & trees:
