@@ -144,7 +144,7 @@ def main() -> None:
         verdict = "ok" if agrees else "as warned" if result["warning"] else "BROKEN"
         found = result.get("failure") or f"off by {result['error']:.4f}"
         surprise = ", despite a warning" if agrees and result["warning"] else ""
-        print(f"{verdict:10}{result['case']:40}{result['format']:24}{result['loader']:14}{found}{surprise}")
+        print(f"{verdict:10}{result['case']:50}{result['format']:24}{result['loader']:14}{found}{surprise}")
         broken += verdict == "BROKEN"
     sys.exit(f"{broken} of {len(results)} do worse than promised." if broken else 0)
 

@@ -1,4 +1,4 @@
-"""Rewrite the part of docs/formats.md that comes from rayquant/formats/engines.py: `python scripts/engines_table.py`."""
+"""Rewrite the tables in docs/formats.md from rayquant/formats/engines.py: `python scripts/engines_table.py`."""
 
 import re
 from pathlib import Path

@@ -9,8 +9,8 @@ from outputs import config_of, distance, float_model, float_tensors, load_strict
 
 from rayquant.actors import stream_tasks
 from rayquant.actors.messages import Lane, Weights
+from rayquant.formats import engines
 from rayquant.models.skeleton import installed
-from rayquant.pipeline import family_limits
 
 ROWS = [row[:40] for row in tiny.random_rows()[:6]] + [[5, 6, 7]]
 TOKENS = sum(map(len, ROWS))
@@ -78,7 +78,7 @@ class Family:
 
     def check_loader(self, done, out):
         """Invariant 4 in this process. Returns what the plan says against transformers, if anything."""
-        if limit := family_limits.verdicts(done.planner.layout)["transformers"]:
+        if limit := engines.verdicts(done.planner.layout.for_engines)["transformers"]:
             return limit.reason
         found, wanted = (self.logits_of(load(out, **self.options)) for load in (load_strictly, float_model))
         assert distance(found, wanted) < 1e-3, "transformers gives other logits"

@@ -138,8 +138,8 @@ LIMITS = (
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces GPT-2's quantized Conv1D weights with random ones, except in the gptq format",
-        lambda o: o.conv1d and not o.is_gptq,
+        "it fails on GPT-2's quantized Conv1D weights, or replaces them with random ones",
+        lambda o: o.conv1d,
         silent=True,
     ),
     Limit(
