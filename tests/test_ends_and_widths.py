@@ -54,7 +54,7 @@ def test_quantized_ends_are_untied_declared_and_loaded(quantize, models, family,
     assert rayquant.plan(source, method="rtn", group_size=32, **ends).output_bytes == stored_bytes(out)
 
 
-@pytest.mark.parametrize("end", ["head_bits", "embedding_bits"])
+@pytest.mark.parametrize("end", ["head_bits", pytest.param("embedding_bits", marks=pytest.mark.slow)])
 def test_the_check_rows_see_a_quantized_end(quantize, models, tmp_path, end):
     source, text = models("llama"), tiny.save_rows(tmp_path / "text.jsonl", tiny.random_rows(1)[:2])
     quantize(source, "float", method="gptq", bits=8, eval_text=text)

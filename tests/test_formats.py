@@ -86,6 +86,7 @@ def test_fp8_takes_no_other_method_or_grid(quantize, models, setting, message):
         quantize(models("llama"), format="compressed-tensors-fp8", group_size=-1, **setting)
 
 
+@pytest.mark.slow
 def test_a_job_reads_its_own_int16_layout_back(quantize, tmp_path):
     """Each layer is calibrated behind those before it as they are stored, so a wrong reader would change the codes."""
     settings = {"method": "tuned", "samples": 20, "added_tokens": 0}
