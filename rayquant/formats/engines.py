@@ -23,6 +23,8 @@ class Output:
     """Whether transformers holds the linears as GPT-2's `Conv1D`."""
     converts_floats: bool = False
     """Whether transformers merges or splits some float weight as it loads it."""
+    initialises_from_weights: bool = False
+    """Whether the family's initialisation, which transformers runs after loading, needs a linear's float weight."""
     float_linears: bool = False
     """Whether a linear in the layers, other than a router, stays float."""
     float_experts: bool = False
@@ -163,6 +165,11 @@ LIMITS = (
         (TRANSFORMERS,),
         "it cannot merge or split float tensors in a compressed-tensors checkpoint, as some families need",
         lambda o: o.is_compressed_tensors and o.converts_floats,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "its initialisation of some families fails on packed linears",
+        lambda o: o.is_compressed_tensors and o.initialises_from_weights,
     ),
     Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
     Limit(

@@ -17,6 +17,7 @@ from rayquant.formats.engines import GPTQMODEL, Output, verdicts
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.formats.tensor_files import Entry
 from rayquant.kernels.scheme import Scheme
+from rayquant.models.stock_loader import needs_float_weights
 from rayquant.pipeline.model_facts import module_of
 from rayquant.pipeline.scope import Scope
 
@@ -114,6 +115,7 @@ class Layout:
             family=facts.namer.skeleton.text_config.model_type,
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
+            initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
             float_linears=any(layer.skipped for layer in facts.layers)
             or any(self.scope.candidates[module].layer is not None for module in self.scope.kept),
         )
