@@ -4,7 +4,7 @@ import pytest
 import releases
 import tiny
 import torch
-from outputs import config_of, distance, float_model, load_strictly, report_of, scheme_of, tensors_of
+from outputs import config_of, distance, float_model, float_tensors, load_strictly, report_of, scheme_of, tensors_of
 
 import rayquant
 from rayquant import RayquantError
@@ -31,7 +31,7 @@ def stored_bytes(folder):
         ("llama", {"head_bits": 4}),
         ("llama", {"embedding_bits": 4}),
         ("gemma3_text", {"head_bits": 8, "embedding_bits": 8}),
-        ("mixtral", {"head_bits": 8}),
+        pytest.param("mixtral", {"head_bits": 8}, marks=pytest.mark.slow),
     ],
 )
 def test_quantized_ends_are_untied_declared_and_loaded(quantize, models, family, ends):
@@ -48,7 +48,8 @@ def test_quantized_ends_are_untied_declared_and_loaded(quantize, models, family,
             assert torch.equal(tensors[f"{module}.weight"], tensors_of(source)["model.embed_tokens.weight"])
     if "embedding_bits" in ends:
         assert "transformers will not load the result" in quantize.notices
-        assert distance(logits(float_model(out)), logits(load_strictly(source))) < 0.3
+        found, wanted = (float_tensors(folder)["model.embed_tokens.weight"] for folder in (out, source))
+        assert 0 < distance(found, wanted) < 0.12
     else:
         assert torch.equal(logits(load_strictly(out)), logits(float_model(out)))
     assert rayquant.plan(source, method="rtn", group_size=32, **ends).output_bytes == stored_bytes(out)
@@ -92,6 +93,7 @@ def test_widening_keeps_the_logits(quantize, tmp_path, family, widths):
     assert distance(logits(float_model(out)), logits(load_strictly(source))) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_widened_model_loads_and_is_as_accurate(quantize, rows_file, tmp_path):
     source = tiny.save_model("mixtral", tmp_path / "source", intermediate_size=96)
     plain = quantize(source, "plain", group_size=None)

@@ -85,7 +85,7 @@ def test_gptq_overrides_cover_the_names_on_disk_and_the_fused_ones(quantize, mod
     ("job", "rule"),
     [
         ("gptq", {"method": "rtn"}),
-        ("awq", {"method": "gptq"}),
+        pytest.param("awq", {"method": "gptq"}, marks=pytest.mark.slow),
         ("awq", {"clip": False}),
         pytest.param("awq", {"weight_term": False}, marks=pytest.mark.slow),
     ],

@@ -32,8 +32,8 @@ class Layout:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.facts, self.settings = scope, scope.facts, scope.settings
         self._value_bytes, stored = getattr(torch, self.facts.dtype).itemsize, self.facts.checkpoint.weights
-        untied = self.facts.ends if scope.end_schemes else ()
-        self._weights = {**stored, **{f"{end.module}.weight": stored[end.key] for end in untied}}
+        self._origins = {f"{end.module}.weight": end.key for end in self.facts.ends if scope.end_schemes}
+        self._weights = {**stored, **{key: stored[origin] for key, origin in self._origins.items()}}
         experts = (names.experts for layer, names in enumerate(self.facts.names.layers) if self._rounds_experts(layer))
         self._stacks = {key: names for names in experts if names for key in names.stacks.values()}
         self.passed: dict[str, Entry] = {}
@@ -56,7 +56,7 @@ class Layout:
         tasks: dict[int | None, list[Conversion]] = {}
         room: Counter[int | None] = Counter()
         for key, treatment in (dict.fromkeys(self._decoded) | extras).items():
-            layer, size = self.facts.layer_of(module_of(key)), math.prod(self._weights[key].shape)
+            layer, size = self.facts.layer_of(module_of(key)), self._values(key)
             if size > room[layer] or layer not in tasks:
                 tasks.setdefault(layer, []).append({})
                 room[layer] = _CONVERSION_WEIGHTS
@@ -67,11 +67,11 @@ class Layout:
     @cached_property
     def module_bytes(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
-        weights, packed_bytes = self._weights, cache(self._packed_bytes)
+        packed_bytes = cache(self._packed_bytes)
         for key, entry in self.passed.items():
             sizes[module_of(key)] += entry.nbytes
         for key in self._decoded:
-            sizes[module_of(key)] += self._value_bytes * math.prod(weights[key].shape)
+            sizes[module_of(key)] += self._value_bytes * self._values(key)
         biased = {names.prefix for key, names in self._stacks.items() if key.endswith("bias")}
         for module, treatment in self.scope.quantized.items():
             candidate = self.scope.candidates[module]
@@ -142,6 +142,9 @@ class Layout:
             if limit and not (engine == GPTQMODEL and output.is_compressed_tensors)
         ]
 
+    def _values(self, key: str) -> int:
+        return math.prod(self.facts.checkpoint.shape(self._origins.get(key, key)))
+
     def _rounds_experts(self, layer: int) -> bool:
         experts = self.facts.layers[layer].experts
         return bool(experts and experts.module in self.scope.treatments[layer])
@@ -169,7 +172,7 @@ class Layout:
         modules = {module_of(k) for k in keys if k.endswith(".weight") and len(self._weights[k].shape) == 2}
         trees = {scope.candidates[module].experts for module in scope.kept} - {""}
         trees |= set(facts.extra_layers.values()) - {facts.extra_layers.get(module) for module in scope.quantized}
-        names = {*facts.unsolved_linears, *([] if facts.ends[1] in scope.end_schemes else [skeleton.head_name])}
+        names = {skeleton.head_name, *facts.unsolved_linears} - {module_of(end.name) for end in scope.end_schemes}
         for module in modules - self._fp8.keys():
             routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
             if not {routed and routed[1], facts.extra_layers.get(module)} & trees:

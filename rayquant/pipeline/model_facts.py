@@ -92,7 +92,7 @@ class ModelFacts:
             weight = self.checkpoint.weights.get(f"{module}.weight")
             if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
-                add(module, weight.shape, None, module, routed[1] if routed else "")
+                add(module, self.checkpoint.shape(f"{module}.weight"), None, module, routed[1] if routed else "")
         return found
 
     @cached_property
