@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Evaluation, Event, Forecast, Listener, Notice, Stage, Status, Summary
-from rayquant.settings import EvalSettings, Settings, parse
+from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary
+from rayquant.settings import EvalSettings, ExportSettings, Settings, parse
 
 PathLike = str | os.PathLike[str]
 
@@ -56,7 +56,7 @@ def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | Non
         chosen = parse(Settings, settings, config)
         check_data(chosen)
         folders = folders_for(model, out, chosen) if out else (None, None)
-        source = Source.open(model, download=False)
+        source = Source.open(model, download=False, trusted=chosen.trust_remote_code)
         pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
         from rayquant.actors.device import private_cluster
         from rayquant.pipeline.forecast import forecast
@@ -87,12 +87,30 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
         check_sources(chosen.text)
-        source, candidate = (Source.open(one, downloads(chosen)) for one in (model, checkpoint))
+        source, candidate = (
+            Source.open(one, downloads(chosen), chosen.trust_remote_code) for one in (model, checkpoint)
+        )
         on_event(Stage("starting"))
         with open_pool(chosen, on_event) as pool:
             from rayquant.pipeline import evaluation
 
             return evaluation.evaluate(source, candidate, chosen, pool)
+
+
+def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
+    """Write the codes of `checkpoint` to `out` in another `format`, if no weight changes by that, or decode them.
+
+    `settings` are the fields of `rayquant.settings.ExportSettings`. Raises `RayquantError`.
+    """
+    from rayquant.pipeline.source import Source
+    from rayquant.storage import Folder
+
+    with _system_errors_explained():
+        chosen = parse(ExportSettings, settings)
+        source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code)
+        from rayquant.pipeline import export as exporting
+
+        return exporting.export(source, Folder.at(out), chosen)
 
 
 @contextmanager

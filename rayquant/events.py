@@ -64,6 +64,10 @@ Event = Notice | Started | Stage | LayerDone | TaskDone
 Listener = Callable[[Event], None]
 
 
+LEFT_FLOAT = "left float"
+"""How the `fallback` of a starved expert that is not quantized begins."""
+
+
 @dataclass(frozen=True)
 class LinearRecord:
     """One row of the report."""
@@ -122,6 +126,15 @@ class Summary:
     """Of this run alone."""
     estimated_seconds: float | None = None
     """After a pilot: for all the layers of the job, on this cluster."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    out: str
+    format: str
+    weight_bytes: int
+    cautions: tuple[str, ...]
+    """The engines that will not load the result."""
 
 
 @dataclass(frozen=True)

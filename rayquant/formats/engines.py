@@ -17,8 +17,20 @@ class Output:
 
     format: str
     declared: Declaration
+    family: str = "llama"
+    """The text model's `model_type`."""
+    conv1d: bool = False
+    """Whether transformers holds the linears as GPT-2's `Conv1D`."""
+    converts_floats: bool = False
+    """Whether transformers merges or splits some float weight as it loads it."""
+    initialises_from_weights: bool = False
+    """Whether the family's initialisation, which transformers runs after loading, needs a linear's float weight."""
+    float_linears: bool = False
+    """Whether a linear in the layers, other than a router, stays float."""
     float_experts: bool = False
     """Whether some layer's routed experts stay float."""
+    single_float_experts: bool = False
+    """Whether single experts may stay float beside quantized ones."""
     experts_load_singly: bool = True
     """Whether transformers can load this family's experts from one linear each."""
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -26,7 +38,11 @@ class Output:
 
     @property
     def is_compressed_tensors(self) -> bool:
-        return self.format == "compressed-tensors"
+        return self.format.startswith("compressed-tensors")
+
+    @property
+    def is_gptq(self) -> bool:
+        return self.format.startswith("gptq")
 
     @property
     def expert_schemes(self) -> set[Scheme]:
@@ -44,12 +60,26 @@ class Limit(NamedTuple):
     """Whether the engine gives wrong outputs instead of an error."""
 
 
+# Whether an engine's file for the family hands the scheme to these two modules. Only common families were looked at.
+_PACKED_EMBEDDING_IN_VLLM = (
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "granite",
+    "deepseek_v2",
+    "deepseek_v3",
+    "gemma3_text",
+    "gpt2",
+)
+_FLOAT_HEAD = {VLLM: ("gemma2", "gpt_oss", "qwen3_next"), SGLANG: ("gemma2", "gpt2", "mixtral")}
+
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit((VLLM, SGLANG), "of AWQ's layouts it reads only gemm", lambda o: "awq" in o.format and o.format != "awq"),
     Limit(
         (VLLM, SGLANG),
         "the gptq format loads only with symmetric 4 or 8 bits",
-        lambda o: o.format == "gptq" and o.uses(lambda s: not s.symmetric or s.bits < 4),
+        lambda o: o.is_gptq and o.uses(lambda s: not s.symmetric or s.bits < 4),
     ),
     Limit((SGLANG,), "it has no kernel for 2 or 3 bits", lambda o: o.uses(lambda s: s.bits < 4)),
     Limit(
@@ -65,7 +95,7 @@ LIMITS = (
     Limit(
         (SGLANG,),
         "it applies no per-module rule to gptq experts",
-        lambda o: o.format == "gptq" and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
+        lambda o: o.is_gptq and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
     ),
     Limit(
         (VLLM, SGLANG, GPTQMODEL),
@@ -74,13 +104,13 @@ LIMITS = (
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces quantized experts in this format with random ones",
+        "it replaces quantized experts with random ones, except in compressed-tensors",
         lambda o: o.expert_schemes and not o.is_compressed_tensors,
         silent=True,
     ),
     Limit(
         (TRANSFORMERS,),
-        "it replaces this family's quantized experts with random ones",
+        "it replaces quantized experts with random ones in families that it reads only stacked, such as GraniteMoE",
         lambda o: o.expert_schemes and not o.experts_load_singly,
         silent=True,
     ),
@@ -98,9 +128,64 @@ LIMITS = (
     ),
     Limit(
         (GPTQMODEL,),
-        "it expects other names for these experts than the engines do",
+        "it does not find experts that are named w1, w2 and w3, as Mixtral's are",
         lambda o: o.expert_schemes and o.expert_names[-1] != "down_proj",
         silent=True,
+    ),
+    Limit(
+        (GPTQMODEL,),
+        "it is not known to find the experts of families that transformers reads only stacked, such as GraniteMoE",
+        lambda o: o.expert_schemes and not o.experts_load_singly,
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it fails on GPT-2's quantized Conv1D weights, or replaces them with random ones",
+        lambda o: o.conv1d,
+        silent=True,
+    ),
+    Limit(
+        (VLLM, SGLANG, TRANSFORMERS),
+        "it takes a layer's experts as one module, and some may be left float",
+        lambda o: o.expert_schemes and o.single_float_experts,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it ignores the gptq format's per-module rules",
+        lambda o: o.is_gptq and (o.float_linears or len(o.declared.schemes) > 1),
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it replaces a quantized head with a random one, except in compressed-tensors",
+        lambda o: o.declared.head and not o.is_compressed_tensors,
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "it cannot merge or split float tensors in a compressed-tensors checkpoint, as some families need",
+        lambda o: o.is_compressed_tensors and o.converts_floats,
+    ),
+    Limit(
+        (TRANSFORMERS,),
+        "its initialisation of some families fails on packed linears",
+        lambda o: o.is_compressed_tensors and o.initialises_from_weights,
+    ),
+    Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
+    Limit(
+        (VLLM,),
+        f"it is known to read a quantized embedding only for {', '.join(_PACKED_EMBEDDING_IN_VLLM)}",
+        lambda o: o.declared.embedding and o.family not in _PACKED_EMBEDDING_IN_VLLM,
+    ),
+    Limit(
+        (VLLM,),
+        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[VLLM])}",
+        lambda o: o.declared.head and o.family in _FLOAT_HEAD[VLLM],
+    ),
+    Limit(
+        (SGLANG,),
+        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[SGLANG])}",
+        lambda o: o.declared.head and o.family in _FLOAT_HEAD[SGLANG],
     ),
 )
 

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from rayquant.formats.encodings import check_readable
 from rayquant.formats.tensor_files import DTYPES
 from rayquant.models.config import context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
-from rayquant.models.naming import Namer, projection_shapes
+from rayquant.models.naming import Namer, projection_shapes, without_converted
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import LayerStructure, ModelNames
 from rayquant.pipeline.source import Source
@@ -40,12 +41,16 @@ class Candidate:
     """For a routed expert, the name on disk of all those of its layer."""
     splits_columns: bool = False
 
-    def columns_on_rank(self, ranks: int) -> int:
-        if not self.splits_columns:
-            return self.columns
-        if self.columns % ranks:
-            raise RayquantError(f"The {self.columns} columns of {self.name} cannot be split over {ranks} ranks.")
-        return self.columns // ranks
+
+class End(NamedTuple):
+    """The embedding or the head."""
+
+    name: str
+    """Of its weight, in the model."""
+    module: str
+    """In an output that stores both."""
+    key: str
+    """Where the source has its weight. Tied ends have the same."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,12 @@ class ModelFacts:
 
     @classmethod
     def of(cls, source: Source) -> "ModelFacts":
-        config, checkpoint = load_config(source.folder, source.config), checkpoint_of(source)
+        config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
         dtype = _dtype(source, str(config.dtype).removeprefix("torch."))
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
-        return cls(dtype, tuple(layers), namer.match(checkpoint, layers), namer, checkpoint)
+        names = namer.match(checkpoint, layers)
+        return cls(dtype, tuple(map(without_converted, layers, names.layers)), names, namer, checkpoint)
 
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
@@ -81,13 +87,29 @@ class ModelFacts:
                     for expert in range(layer.experts.count):
                         add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
         # In an extra layer, the linears that are named as those of a real one.
-        kinds = {_within_layer(module) for module in found} if extra_layers else set()
+        kinds = {within_layer(module) for module in found} if extra_layers else set()
         for module in self.extra_layers if extra_layers else ():
             weight = self.checkpoint.weights.get(f"{module}.weight")
-            if weight and len(weight.shape) == 2 and _within_layer(module) in kinds:
+            if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
-                add(module, weight.shape, None, module, routed[1] if routed else "")
+                add(module, self.checkpoint.shape(f"{module}.weight"), None, module, routed[1] if routed else "")
         return found
+
+    @cached_property
+    def ends(self) -> tuple[End, End]:
+        """The embedding and the head."""
+
+        def end(module: str) -> End:
+            key = self.names.outer[name := f"{module}.weight"]
+            return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
+
+        return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
+
+    def end_candidate(self, end: End) -> Candidate:
+        if end.name in self.names.converted:
+            raise RayquantError(f"{end.module} cannot be quantized, since transformers converts it as it loads.")
+        rows, columns = self.namer.tensors[end.name].shape
+        return Candidate(rows, columns, None, end.name)
 
     @cached_property
     def weights(self) -> int:
@@ -105,6 +127,14 @@ class ModelFacts:
             return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
         name, as_is = self.namer.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
+
+    @property
+    def unsolved_linears(self) -> list[str]:
+        """Those that no job quantizes, by their names in transformers' memory, which a checkpoint need not have."""
+        skeleton, layers = self.namer.skeleton, enumerate(self.layers)
+        solved = {f"{skeleton.layers_name}.{index}.{one.name}" for index, layer in layers for one in layer.linears}
+        linears = (name for name, module in skeleton.model.named_modules() if isinstance(module, torch.nn.Linear))
+        return [name for name in linears if name not in solved]
 
     @cached_property
     def extra_layers(self) -> dict[str, str]:
@@ -138,22 +168,36 @@ def module_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
+def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
+    """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
+    facts = ModelFacts.of(source)
+    prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
+    if not ("gptq" in format_name or "awq" in format_name) or not any(
+        name == prefix + key for name, key in facts.names.outer.items() if name != head.name
+    ):
+        return source, facts
+    entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
+    renamed = replace(source, entries=entries)
+    return renamed, ModelFacts.of(renamed)
+
+
 def checkpoint_of(source: Source) -> Checkpoint:
     try:
         if source.quantization:
             check_readable(source.quantization)
-        return Checkpoint.of(source.entries, source.quantization)
+        return Checkpoint.of(source.entries, source.quantization).padded(source.paddings)
     except RayquantError as error:
         raise RayquantError(f"{source.folder} cannot be read: {error}") from None
 
 
 def vocabulary_of(source: Source) -> Vocabulary:
     """The tokenizer is loaded only if there is text to encode."""
-    config, tokenizer = load_config(source.folder, source.config), cache(partial(load_tokenizer, source.folder))
+    config = load_config(source.folder, source.config, source.trusted)
+    tokenizer = cache(partial(load_tokenizer, source.folder, source.trusted))
     return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
 
 
-def _within_layer(module: str) -> str:
+def within_layer(module: str) -> str:
     match = _NUMBERED_LAYER.match(module)
     return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 
