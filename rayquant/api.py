@@ -2,18 +2,21 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary
-from rayquant.settings import EvalSettings, ExportSettings, Settings, parse
+from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, LoadSettings, Settings, parse
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 PathLike = str | os.PathLike[str]
 
 
-def _ignore(event: Event) -> None:
+def _ignore(event: Event | str) -> None:
     pass
 
 
@@ -111,6 +114,53 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
         from rayquant.pipeline import export as exporting
 
         return exporting.export(source, Folder.at(out), chosen)
+
+
+def load(checkpoint: PathLike, **settings: Any) -> Any:
+    """A transformers model whose linears and experts stay packed.
+
+    `settings` are the fields of `rayquant.settings.LoadSettings`. Raises `RayquantError`.
+    """
+    from rayquant.pipeline.source import Source
+
+    with _system_errors_explained():
+        chosen = parse(LoadSettings, settings)
+        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code)
+        from rayquant.pipeline import running
+
+        return running.load(source, chosen)
+
+
+def generate(checkpoint: PathLike, prompt: str, *, on_text: Callable[[str], object] = _ignore, **settings: Any) -> str:
+    """What the packed model writes after `prompt`. `on_text` gets it piece by piece.
+
+    `settings` are the fields of `rayquant.settings.GenerateSettings`. Raises `RayquantError`.
+    """
+    from rayquant.pipeline.source import Source
+
+    pieces = []
+
+    def write(text: str) -> None:
+        pieces.append(text)
+        on_text(text)
+
+    with _system_errors_explained():
+        chosen = parse(GenerateSettings, settings)
+        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code)
+        from rayquant.pipeline import running
+
+        running.generate(source, prompt, chosen, write)
+    return "".join(pieces)
+
+
+def project_rows(linear: "nn.Module", inputs: "Tensor", start: int, stop: int) -> "Tensor":
+    """`linear(inputs)[..., start:stop]`, without unpacking or copying the other rows.
+
+    `linear` is a `torch.nn.Linear`, one of a model from `load`, or optimum-quanto's with int2 or int4 weights.
+    """
+    from rayquant.runtime import rows
+
+    return rows.project_rows(linear, inputs, start, stop)
 
 
 @contextmanager

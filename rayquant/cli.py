@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from rayquant import __version__, api
 from rayquant.calibration.sources import DataSource
 from rayquant.errors import RayquantError
-from rayquant.settings import EvalSettings, ExportSettings, Settings
+from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
@@ -146,6 +146,23 @@ def export(
         result = api.export(out, new, **_given(flags))
         done = f"Wrote {result.out} in the {result.format} format, with {result.weight_bytes / 1e6:,.1f} MB of weights."
         print("\n".join(map(printable, (*result.cautions, done))))
+
+
+@app.command()
+@_with_flags(GenerateSettings)
+def generate(
+    out: Annotated[str, typer.Argument(help="A checkpoint: a folder, a URI or a hub id.")],
+    prompt: Annotated[str, typer.Argument(help="The text to go on from, or the question to answer.")],
+    **flags: Any,
+) -> None:
+    """Stream text from OUT, whose weights stay packed."""
+    from rayquant.console import printable
+
+    with _failures_as_sentences("Interrupted."):
+        api.generate(
+            out, prompt, on_text=lambda text: print(printable(text, "\n\t"), end="", flush=True), **_given(flags)
+        )
+        print()
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -157,9 +157,9 @@ def _scores(scores: Scores) -> str:
     )
 
 
-def printable(text: str) -> str:
+def printable(text: str, allowed: str = "") -> str:
     """With control characters spelt out, so that a file's content cannot drive the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return "".join(one if one.isprintable() or one in allowed else ascii(one)[1:-1] for one in text)
 
 
 def _size(size: int) -> str:

@@ -255,6 +255,32 @@ class ExportSettings(BaseModel):
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 
 
+def _dtype_name(value: Any) -> Any:
+    return value if value is None else str(value).removeprefix("torch.")
+
+
+class LoadSettings(BaseModel):
+    """Everything that `rayquant.load` takes."""
+
+    model_config = ClusterSettings.model_config
+
+    device: Literal["cpu", "cuda"] | None = Field(None, description="By default a GPU, if there is one.")
+    dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, BeforeValidator(_dtype_name)] = Field(
+        None, description="Of the activations and the float weights. By default the model's own."
+    )
+    adapter: Location = Field(None, description="A folder with a PEFT LoRA adapter to apply.")
+    trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+
+class GenerateSettings(LoadSettings):
+    """Everything that `rayquant generate` takes."""
+
+    max_tokens: int = Field(128, ge=1, description="The most tokens to write.")
+    temperature: float = Field(0, ge=0, description="0 always takes the likeliest token.")
+    seed: int = Field(0, ge=0, lt=2**32, description="For a temperature above 0.")
+    chat: bool | None = Field(None, description="Put the prompt in the chat template. By default if there is one.")
+
+
 Model = TypeVar("Model", bound=BaseModel)
 
 

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 from pydantic import BaseModel
 
 from rayquant.cli import metavar
-from rayquant.settings import ClusterSettings, EvalSettings, ExportSettings, ResultSettings, Settings
+from rayquant.settings import (
+    ClusterSettings,
+    EvalSettings,
+    ExportSettings,
+    GenerateSettings,
+    LoadSettings,
+    ResultSettings,
+    Settings,
+)
 
 INTRODUCTION = """\
 # Settings
@@ -34,6 +42,7 @@ def main() -> None:
     result, cluster = ResultSettings.model_fields, ClusterSettings.model_fields
     job = [name for name in Settings.model_fields if name not in result | cluster]
     scoring = [name for name in EvalSettings.model_fields if name not in cluster]
+    writing = [name for name in GenerateSettings.model_fields if name not in LoadSettings.model_fields]
     sections = [
         section("The result", "For `quantize`. A job resumes only if these are unchanged.", Settings, result),
         section(
@@ -42,6 +51,8 @@ def main() -> None:
         section("The cluster", "For `quantize`, `plan` and `eval`.", Settings, cluster),
         section("Scoring", "For `eval`.", EvalSettings, scoring),
         section("Converting", "For `export`.", ExportSettings, ExportSettings.model_fields),
+        section("Loading", "For `rayquant.load` and `generate`.", LoadSettings, LoadSettings.model_fields),
+        section("Generating", "For `generate`.", GenerateSettings, writing),
     ]
     print("\n".join([INTRODUCTION, *sections]), end="")
 

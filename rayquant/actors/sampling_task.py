@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from rayquant.actors.messages import Outcome, Weights
 from rayquant.actors.worker import Worker
 from rayquant.models.config import load_tokenizer
-from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
-from rayquant.models.patching import as_rows, forwards_replaced
+from rayquant.models.experts import call_experts
+from rayquant.models.patching import forwards_replaced
 from rayquant.models.self_sampling import Script, sample_rows
 from rayquant.models.skeleton import Skeleton, install
 
@@ -24,15 +22,9 @@ def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed:
         layer = whole.layers[index] = worker.load(Weights(index))[0].layer.module
         if structure.experts:
             groups = list(worker.expert_groups(Weights(index)))
-            stand_ins[layer.get_submodule(structure.experts.module)] = partial(_experts, groups)
+            stand_ins[layer.get_submodule(structure.experts.module)] = partial(call_experts, groups)
     script = Script.of(load_tokenizer(worker.source_folder, worker.trusted))
     openings = [opening or script.opening[: length // 2] for opening in openings]
     with forwards_replaced(stand_ins):
         rows = sample_rows(whole.model, script, openings, length, torch.Generator().manual_seed(seed))
     return Outcome(rows)
-
-
-def _experts(groups: list[ExpertGroup], /, *args: Any, **kwargs: Any) -> Tensor:
-    hidden, chosen, gates = (*args, *kwargs.values())[:3]
-    (total,) = expert_sums([ExpertCall(*map(as_rows, (hidden, chosen, gates)))], groups)
-    return total.to(hidden.dtype).view(hidden.shape)

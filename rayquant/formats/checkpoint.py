@@ -75,6 +75,10 @@ class Checkpoint:
             raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
         return tensor
 
+    def pieces(self, key: str, device: torch.device) -> dict[str, Tensor]:
+        """The tensors that make up a weight, as they are stored."""
+        return self._tensors(self.weights[key].pieces, device)
+
     def read_packed(self, module: str, device: torch.device, codes: bool = True) -> Quantized:
         """Without `codes`, only the scales and zero points are read, and the codes are a shape."""
         weight = self.weights[key := f"{module}.weight"]

@@ -21,15 +21,20 @@ def decode(values: Tensor, scales: Tensor, block: Block, dtype: torch.dtype, div
     if values.ndim > 2:
         return torch.stack([decode(*pair, block, dtype, divisor) for pair in zip(values, scales, strict=True)])
     weight = values.float() if values.is_floating_point() else _from_nibbles(values)
-    if scales.element_size() == 1 and scales.dtype != torch.float8_e4m3fn:
-        scales = scales.view(torch.float8_e8m0fnu)
     rows, columns = weight.shape
-    scales = scales.float().reshape(-(-rows // block[0]), -1)
-    scales = (scales if divisor is None else scales / divisor).repeat_interleave(block[1], 1)[:, :columns]
+    scales = plain_scales(rows, block, scales, divisor).repeat_interleave(block[1], 1)[:, :columns]
     whole = rows // block[0]
     weight[: whole * block[0]].view(whole, block[0], columns).mul_(scales[:whole, None])
     weight[whole * block[0] :] *= scales[-1]
     return weight.to(dtype)
+
+
+def plain_scales(rows: int, block: Block, scales: Tensor, divisor: Tensor | None = None) -> Tensor:
+    """A float32 matrix, with what each block is multiplied by."""
+    if scales.element_size() == 1 and scales.dtype != torch.float8_e4m3fn:
+        scales = scales.view(torch.float8_e8m0fnu)
+    scales = scales.float().reshape(-(-rows // block[0]), -1)
+    return scales if divisor is None else scales / divisor
 
 
 def _from_nibbles(values: Tensor) -> Tensor:

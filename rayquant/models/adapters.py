@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
+from rayquant.models.experts import ExpertGroup, call_experts
 
 
 class InputMajorLinear(nn.Linear):
@@ -28,7 +28,7 @@ class Llama4Experts(nn.Module):
 
     def forward(self, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
         group = ExpertGroup.from_stacks(self, range(len(self.down_proj)), self.get_parameter)
-        return expert_sums([ExpertCall(hidden, chosen, gates)], [group])[0].to(hidden.dtype)
+        return call_experts([group], hidden, chosen, gates)
 
     def _apply_gate(self, projected: Tensor) -> Tensor:
         gate, up = projected.chunk(2, -1)

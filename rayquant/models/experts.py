@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rayquant.errors import RayquantError
+from rayquant.models.patching import as_rows
 from rayquant.models.structure import Experts
 
 _STACKS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias")}
@@ -65,9 +66,15 @@ class ExpertGroup:
             first_bias = None if first_bias is None else _gate_before_up(first_bias)
         return cls(module, ids, first, down, first_bias, down_bias)
 
+    def project_first(self, index: int, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.first[index], None if self.first_bias is None else self.first_bias[index])
+
+    def project_down(self, index: int, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.down[index], None if self.down_bias is None else self.down_bias[index])
+
     def activations(self, index: int, inputs: Tensor) -> Tensor:
         """The input of the down projection of this group's `index`-th expert."""
-        projected = linear(inputs, self.first[index], None if self.first_bias is None else self.first_bias[index])
+        projected = self.project_first(index, inputs)
         if self.module.has_gate and not self.module.is_concatenated:
             projected = torch.stack(projected.chunk(2, -1), -1).flatten(-2)
         activate = self.module._apply_gate if self.module.has_gate else self.module.act_fn
@@ -75,8 +82,7 @@ class ExpertGroup:
         return activated
 
     def outputs(self, index: int, inputs: Tensor) -> Tensor:
-        bias = None if self.down_bias is None else self.down_bias[index]
-        return linear(self.activations(index, inputs), self.down[index], bias)
+        return self.project_down(index, self.activations(index, inputs))
 
     def weighted_activations(self, index: int, inputs: Tensor, gates: Tensor) -> Tensor:
         """As they count towards the layer's sum, for routing weights [rows, 1]."""
@@ -121,6 +127,13 @@ def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> l
                     inputs = call.hidden.index_select(0, tokens)
                     total.index_add_(0, tokens, group.weighted_outputs(index, inputs, gates[:, None]))
     return sums
+
+
+def call_experts(groups: Iterable[ExpertGroup], /, *args: Any, **kwargs: Any) -> Tensor:
+    """In place of an experts module's own forward pass."""
+    hidden, chosen, gates = (*args, *kwargs.values())[:3]
+    (total,) = expert_sums([ExpertCall(*map(as_rows, (hidden, chosen, gates)))], groups)
+    return total.to(hidden.dtype).view(hidden.shape)
 
 
 def find_experts(layer: nn.Module) -> Experts | None:

@@ -58,8 +58,8 @@ class Namer:
         results = converter.convert(name, model=self.skeleton.model, config=self.skeleton.model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
 
-    def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure]) -> ModelNames:
-        """Find every tensor that the model needs, and check its shape."""
+    def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure], whole: bool = False) -> ModelNames:
+        """Find every tensor that text passes through, or those of the `whole` model, and check its shape."""
         found, skeleton, layers = _Found(self, checkpoint), self.skeleton, []
         for index, (layer, structure) in enumerate(zip(skeleton.layers, structures, strict=True)):
             prefix, experts, expert_names = f"{skeleton.layers_name}.{index}.", structure.experts, None
@@ -75,7 +75,7 @@ class Namer:
             layers.append(
                 LayerNames(keys, expert_names, found.converted(own, prefix), tuple(map(keys.__getitem__, turned)))
             )
-        outer = skeleton.outer_names()
+        outer = skeleton.outer_names(whole)
         return ModelNames({name: found.key_of(name) for name in outer}, tuple(layers), found.converted(outer))
 
     def only_transposes(self, key: str) -> bool:

@@ -43,11 +43,18 @@ class Skeleton:
         self._text_name = "" if self.text_config is self.model.config else decoder_name
         self._make_buffers(self.model.get_submodule(self._text_name), skip=self.layers)
 
-    def outer_names(self) -> list[str]:
-        """The tensors outside the layers that text passes through."""
+    def outer_names(self, whole: bool = False) -> list[str]:
+        """The tensors outside the layers: of the `whole` model, or those that text passes through."""
         inside = (f"{self._text_name}.".lstrip("."), f"{self.head_name}.", f"{self.embedding_name}.")
-        names = (name for name in self.model.state_dict() if name.startswith(inside))
+        names = (name for name in self.model.state_dict() if whole or name.startswith(inside))
         return [name for name in names if not name.startswith(f"{self.layers_name}.")]
+
+    def make_tower_buffers(self) -> None:
+        """Each tower is initialised by its own code, so the innermost models come first."""
+        done = nn.ModuleList([self.model.get_submodule(self._text_name)])
+        for tower in reversed([module for module in self.model.modules() if isinstance(module, PreTrainedModel)]):
+            self._make_buffers(tower, skip=done, initialiser=tower)
+            done.append(tower)
 
     def blank_layer(self, index: int) -> nn.Module:
         """A copy of a layer for weights to be put in, while the skeleton's own stays empty."""
@@ -92,7 +99,7 @@ class Skeleton:
             self.model(input_ids=ids, use_cache=False)
         return calls[0]
 
-    def _make_buffers(self, root: nn.Module, skip: nn.Module | None = None) -> None:
+    def _make_buffers(self, root: nn.Module, skip: nn.Module | None = None, initialiser: Any = None) -> None:
         """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
         skipped = set(skip.modules()) if skip is not None else set()
         for module in root.modules():
@@ -104,7 +111,7 @@ class Skeleton:
                     # NaN exposes a buffer that the family's initialisation leaves out.
                     blank = torch.nan if buffer.is_floating_point() else 0
                     module._buffers[name] = torch.full_like(buffer, blank, device=device_for(module, self.device))
-            self._initialiser._init_weights(module)
+            (initialiser or self._initialiser)._init_weights(module)
 
 
 def install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:

@@ -14,7 +14,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.encodings import check_readable
 from rayquant.formats.tensor_files import DTYPES
-from rayquant.models.config import context_length, load_config, load_tokenizer, vocabulary_size
+from rayquant.models.config import Config, context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
 from rayquant.models.naming import Namer, projection_shapes, without_converted
 from rayquant.models.skeleton import Skeleton
@@ -64,7 +64,7 @@ class ModelFacts:
     @classmethod
     def of(cls, source: Source) -> "ModelFacts":
         config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
-        dtype = _dtype(source, str(config.dtype).removeprefix("torch."))
+        dtype = model_dtype(source, config)
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
         names = namer.match(checkpoint, layers)
@@ -201,11 +201,11 @@ def within_layer(module: str) -> str:
     return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 
 
-def _dtype(source: Source, declared: str) -> str:
+def model_dtype(source: Source, config: Config) -> str:
     """As a stock loader decides it: the config's, or else the weights' own."""
     weights = (entry for key, entry in source.entries.items() if len(entry.shape) > 1 and "scale" not in key)
     stored = Counter(DTYPES[entry.dtype][0] for entry in weights)
-    for dtype in (declared, *(name for name, _ in stored.most_common())):
+    for dtype in (str(config.dtype).removeprefix("torch."), *(name for name, _ in stored.most_common())):
         if dtype in _FLOAT_DTYPES:
             return dtype
     raise RayquantError(f"{source.folder} holds no bfloat16, float16 or float32 weights.")

@@ -1,0 +1,38 @@
+"""`load` and `generate`, which run in the caller's own process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rayquant.errors import RayquantError
+from rayquant.formats.tensor_files import read_json
+from rayquant.models import generation
+from rayquant.models.config import load_config, load_tokenizer
+from rayquant.models.skeleton import Skeleton
+from rayquant.pipeline.model_facts import checkpoint_of, model_dtype
+from rayquant.pipeline.source import Source
+from rayquant.runtime.adapter import read_adapter
+from rayquant.runtime.loading import load_model
+from rayquant.settings import GenerateSettings, LoadSettings
+from rayquant.storage import Folder
+
+
+def load(source: Source, settings: LoadSettings) -> Any:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise RayquantError("There is no CUDA device.")
+    device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    config = load_config(source.folder, source.config, source.trusted)
+    dtype = getattr(torch, settings.dtype or model_dtype(source, config))
+    adapters = read_adapter(Folder.at(settings.adapter), device, dtype) if settings.adapter else {}
+    with torch.no_grad():
+        model = load_model(Skeleton(config, dtype, device), checkpoint_of(source), adapters)
+    if source.folder.has("generation_config.json"):
+        generation.use_generation_config(model, read_json(source.folder, "generation_config.json"))
+    return model
+
+
+def generate(source: Source, prompt: str, settings: GenerateSettings, write: Callable[[str], object]) -> None:
+    tokenizer = load_tokenizer(source.folder, source.trusted)
+    options = settings.model_dump(exclude=set(LoadSettings.model_fields))
+    generation.generate(load(source, settings), tokenizer, prompt, write, **options)

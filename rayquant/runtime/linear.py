@@ -1,0 +1,73 @@
+"""The one linear for all formats."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rayquant.runtime.weights import PackedWeight
+
+
+class LowRank(NamedTuple):
+    """A correction `up @ down` of a weight."""
+
+    down: Tensor
+    """[rank, K]: LoRA's A."""
+    up: Tensor
+    """[N, rank]: LoRA's B, with its scaling applied."""
+
+
+class PackedLinear(nn.Module):
+    """Gradients pass to the input, the bias and the adapter."""
+
+    like: Tensor
+
+    def __init__(
+        self, packed: PackedWeight, dtype: torch.dtype, bias: Tensor | None = None, adapter: LowRank | None = None
+    ) -> None:
+        super().__init__()
+        self.packed, self.out_features, self.in_features = packed, packed.rows, packed.columns
+        # Empty, and there so that casting the model changes the dtype of `weight`.
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device=packed.words.device), persistent=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self.lora_A, self.lora_B = map(nn.Parameter, adapter) if adapter else (None, None)
+
+    @property
+    def weight(self) -> Tensor:
+        """Decoded anew on each use, for the few families that read a linear's weight instead of calling it."""
+        weight = self.packed.decoded(slice(0, self.out_features), self.like.dtype)
+        return weight if self.lora_A is None or self.lora_B is None else weight + self.lora_B @ self.lora_A
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.project(inputs, slice(0, self.out_features))
+
+    def project(self, inputs: Tensor, rows: slice) -> Tensor:
+        flat = inputs.reshape(-1, self.in_features)
+        needs_gradient = flat.requires_grad and torch.is_grad_enabled()
+        outputs = _Product.apply(flat, self.packed, rows) if needs_gradient else self.packed.product(flat, rows)
+        if (bias := self.bias) is not None:
+            outputs = outputs + bias[rows].to(flat.dtype)
+        if self.lora_A is not None and self.lora_B is not None:
+            outputs = outputs + linear(linear(flat, self.lora_A.to(flat.dtype)), self.lora_B[rows].to(flat.dtype))
+        return outputs.reshape(*inputs.shape[:-1], rows.stop - rows.start)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class _Product(torch.autograd.Function):
+    """Decodes the weight again on the way back, instead of keeping it."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: PackedWeight, rows: slice) -> Tensor:
+        context.weight, context.rows = weight, rows
+        return weight.product(inputs, rows).contiguous()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight, first = context.weight, context.rows.start
+        total = gradient.new_zeros(len(gradient), weight.columns, dtype=torch.float32)
+        for chunk in weight.chunks(context.rows):
+            total += gradient[:, chunk.start - first : chunk.stop - first] @ weight.decoded(chunk, gradient.dtype)
+        return total.to(gradient.dtype), None, None

@@ -1,0 +1,119 @@
+"""A checkpoint as a transformers model whose linears and experts stay packed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from rayquant.errors import RayquantError
+from rayquant.formats import scaled_floats
+from rayquant.formats.checkpoint import Checkpoint
+from rayquant.formats.registry import format_of
+from rayquant.models.experts import find_experts
+from rayquant.models.loading import WeightReader
+from rayquant.models.naming import Namer
+from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.structure import Experts, LayerNames, LayerStructure
+from rayquant.runtime.experts import install_experts
+from rayquant.runtime.linear import LowRank, PackedLinear
+from rayquant.runtime.weights import FloatWeight, PackedWeight, integer_weight
+
+
+def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> Any:
+    """Fills `skeleton`, a tensor at a time."""
+    structures = [LayerStructure((), find_experts(layer), ()) for layer in skeleton.layers]
+    names, loader = Namer(skeleton).match(checkpoint, structures, whole=True), _Loader(skeleton, checkpoint, adapters)
+    skeleton.make_tower_buffers()
+    for index, (structure, layer_names) in enumerate(zip(structures, names.layers, strict=True)):
+        layer = skeleton.blank_layer(index)
+        loader.fill(layer, layer_names, index)
+        if structure.experts:
+            loader.fill_experts(layer.get_submodule(structure.experts.module), structure.experts, layer_names, index)
+        skeleton.layers[index] = layer
+    loader.fill(skeleton.model, LayerNames(names.outer, None, names.converted), None)
+    for module in loader.unused:
+        raise RayquantError(f"The adapter is for {module}, which is not a linear of this model.")
+    return skeleton.model.eval()
+
+
+class _Loader:
+    def __init__(self, skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> None:
+        self.skeleton, self.checkpoint, self.unused = skeleton, checkpoint, dict(adapters)
+        self.reader = WeightReader(skeleton, skeleton.dtype)
+
+    def fill(self, root: nn.Module, names: LayerNames, layer: int | None) -> None:
+        linears, parameters = dict(self._packed_linears(root, names)), dict[str, Any]()
+        for name, key in names.keys.items():
+            owner, _, leaf = name.rpartition(".")
+            if owner in linears and leaf == "weight":
+                continue
+            if key in parameters and name not in names.converted:
+                setattr(root.get_submodule(owner), leaf, parameters[key])  # tied
+            else:
+                install(root, {name: self.reader.tensor(self.checkpoint, names, name, layer)})
+                parameters[key] = getattr(root.get_submodule(owner), leaf)
+        prefix = "" if layer is None else f"{self.skeleton.layers_name}.{layer}."
+        for name, module in root.named_modules() if self.unused or linears else ():
+            if isinstance(module, nn.Linear) and (key := names.keys.get(f"{name}.weight")):
+                adapter = self._adapter(
+                    key.removesuffix(".weight"), prefix + name, (module.out_features, module.in_features)
+                )
+                if name in linears:
+                    root.set_submodule(name, self._linear(linears[name], module.bias, adapter))
+                elif adapter:
+                    module.weight = nn.Parameter(module.weight + adapter.up @ adapter.down, requires_grad=False)
+
+    def fill_experts(self, module: nn.Module, experts: Experts, layer_names: LayerNames, layer: int) -> None:
+        names, checkpoint = layer_names.experts, self.checkpoint
+        assert names
+        if names.stacks:
+            stacks = LayerNames({f"{experts.module}.{name}": key for name, key in names.stacks.items()}, None)
+            for name in names.stacks:
+                stack = self.reader.tensor(checkpoint, stacks, f"{experts.module}.{name}", layer)
+                install(module, {name: (stack.mT if name in names.transposed else stack).contiguous()})
+            return
+
+        def projection(name: str) -> nn.Module:
+            key, shape = f"{name}.weight", checkpoint.shape(f"{name}.weight")
+            bias = self.reader.read(checkpoint, f"{name}.bias") if f"{name}.bias" in checkpoint.weights else None
+            adapter = self._adapter(name, name, shape)
+            if packed := self._packed(key):
+                return self._linear(packed, bias, adapter)
+            weight, dense = self.reader.read(checkpoint, key), nn.Linear(*shape[::-1], bias is not None, "meta")
+            weight = weight + adapter.up @ adapter.down if adapter else weight
+            install(dense, {"weight": weight} | ({} if bias is None else {"bias": bias}))
+            return dense
+
+        install_experts(
+            module, [[projection(names.module(e, p)) for p in names.projections] for e in range(experts.count)]
+        )
+
+    def _packed_linears(self, root: nn.Module, names: LayerNames) -> Iterable[tuple[str, PackedWeight]]:
+        for name, key in names.keys.items():
+            owner, _, leaf = name.rpartition(".")
+            is_linear = leaf == "weight" and type(root.get_submodule(owner)).forward is nn.Linear.forward
+            if is_linear and name not in names.converted and (packed := self._packed(key)):
+                yield owner, packed
+
+    def _packed(self, key: str) -> PackedWeight | None:
+        checkpoint, device = self.checkpoint, self.skeleton.device
+        weight = checkpoint.weights[key]
+        if weight.encoding == "floats":
+            values, *scales = checkpoint.pieces(key, device).values()
+            return FloatWeight(
+                values, scaled_floats.plain_scales(len(values), weight.block, *scales), weight.block, weight.shape[1]
+            )
+        if weight.encoding != "integers" or not (layout := format_of(checkpoint.quantization or {})):
+            return None
+        codes = checkpoint.read_packed(key.removesuffix(".weight"), device)
+        return integer_weight(codes, layout.bits_of(weight.values.shape, codes.codes.shape[1]), self.skeleton.dtype)
+
+    def _linear(self, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None) -> PackedLinear:
+        return PackedLinear(packed, self.skeleton.dtype, bias, adapter)
+
+    def _adapter(self, on_disk: str, in_memory: str, shape: tuple[int, ...]) -> LowRank | None:
+        adapter = self.unused.pop(on_disk, None) or self.unused.pop(in_memory, None)
+        if adapter and (len(adapter.up), adapter.down.shape[1]) != tuple(shape):
+            raise RayquantError(f"The adapter for {on_disk} does not have that linear's shape, {list(shape)}.")
+        return adapter

@@ -1,0 +1,132 @@
+"""A linear's weight, kept as small as it is stored. Any rows of it can be decoded or multiplied alone."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from rayquant.formats import scaled_floats
+from rayquant.kernels import int4, packing
+from rayquant.kernels.quantized import Quantized
+
+_CHUNK_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 26}
+# Past this many tokens it is quicker to decode the weights for an ordinary product.
+_MOST_KERNEL_TOKENS = 256
+
+
+class PackedWeight(nn.Module):
+    words: Tensor
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.rows, self.columns = rows, columns
+
+    def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def product(self, inputs: Tensor, rows: slice) -> Tensor:
+        """[tokens, K] times these rows, transposed."""
+        return torch.cat([linear(inputs, self.decoded(chunk, inputs.dtype)) for chunk in self.chunks(rows)], 1)
+
+    def chunks(self, rows: slice) -> Iterator[slice]:
+        """Few enough rows to decode at once. An empty range is one chunk."""
+        step = max(1, _CHUNK_WEIGHTS[self.words.device.type] // self.columns // int4.BLOCK_ROWS) * int4.BLOCK_ROWS
+        starts = range(rows.start, max(rows.stop, rows.start + 1), step)
+        return (slice(start, min(start + step, rows.stop)) for start in starts)
+
+
+class IntegerWeight(PackedWeight):
+    """Any width and any groups, in plain torch."""
+
+    scales: Tensor
+    zeros: Tensor
+    column_groups: Tensor | None
+
+    def __init__(self, weight: Quantized, bits: int) -> None:
+        super().__init__(*weight.codes.shape)
+        self.bits = bits
+        self.register_buffer("words", packing.pack(weight.codes, bits))
+        self.register_buffer("scales", weight.scales.contiguous())
+        self.register_buffer("zeros", weight.zeros.contiguous())
+        self.register_buffer("column_groups", weight.column_groups)
+
+    def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        if rows.start == rows.stop:
+            return self.words.new_empty(0, self.columns, dtype=dtype)
+        codes = packing.unpack(self.words[rows], self.bits, self.columns)
+        return Quantized(codes, self.scales[rows], self.zeros[rows], self.column_groups).dequantize(dtype)
+
+
+class Int4Weight(PackedWeight):
+    """In the layout of torch's own kernel, with rows padded to whole blocks."""
+
+    grid: Tensor
+
+    def __init__(self, weight: Quantized, group_size: int, dtype: torch.dtype) -> None:
+        super().__init__(*weight.codes.shape)
+        self.group_size, padding = group_size, (0, 0, 0, -self.rows % int4.BLOCK_ROWS)
+        scales = weight.scales.float()
+        grid = torch.stack([scales, (8 - weight.zeros.float()) * scales], -1).transpose(0, 1)
+        grid = grid.repeat_interleave(self.columns // group_size // len(grid), 0)
+        self.register_buffer("words", int4.pack(pad(weight.codes, padding)))
+        self.register_buffer("grid", pad(grid, padding).to(dtype).contiguous())
+
+    def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        blocks, inside = whole_blocks(rows, int4.BLOCK_ROWS)
+        codes = int4.unpack(int4.rows_of(self.words, blocks), self.columns)[inside]
+        steps, middles = self.grid[:, rows].float().permute(2, 1, 0)[..., None]
+        levels = codes.float().unflatten(1, (-1, self.group_size))
+        return levels.mul_(steps).add_(middles - 8 * steps).flatten(1).to(dtype)
+
+    def product(self, inputs: Tensor, rows: slice) -> Tensor:
+        has_kernel = not inputs.is_cuda or int4.group_size_for(self.group_size, inputs.dtype, inputs.device)
+        if not (has_kernel and 0 < len(inputs) <= _MOST_KERNEL_TOKENS and rows.stop > rows.start):
+            return super().product(inputs, rows)
+        words, grid = self.words, self.grid
+        if rows.stop - rows.start == grid.shape[1]:
+            return int4.product(inputs, words, self.group_size, grid.to(inputs.dtype))
+        blocks, inside = whole_blocks(rows, int4.BLOCK_ROWS)
+        grid = grid[:, blocks].to(inputs.dtype).contiguous()
+        return int4.product(inputs, int4.rows_of(words, blocks), self.group_size, grid)[:, inside]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """Another kind of device has another layout."""
+        before = self.words
+        super()._apply(fn, *args, **kwargs)
+        if self.words.device.type != before.device.type:
+            self.words = int4.pack(int4.unpack(before, self.columns).to(self.words.device))
+        return self
+
+
+class FloatWeight(PackedWeight):
+    """FP8 or FP4 values, held as bytes so that casting the model leaves them alone."""
+
+    scales: Tensor
+
+    def __init__(self, values: Tensor, scales: Tensor, block: scaled_floats.Block, columns: int) -> None:
+        super().__init__(len(values), columns)
+        self.kind, self.block_columns = values.dtype, block[1]
+        self.register_buffer("words", values.view(torch.uint8))
+        self.register_buffer("scales", scales.repeat_interleave(block[0], 0)[: self.rows])
+
+    def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        if rows.start == rows.stop:
+            return self.words.new_empty(0, self.columns, dtype=dtype)
+        return scaled_floats.decode(self.words[rows].view(self.kind), self.scales[rows], (1, self.block_columns), dtype)
+
+
+def integer_weight(weight: Quantized, bits: int, dtype: torch.dtype) -> PackedWeight:
+    """On torch's kernel if that can take it."""
+    width = weight.codes.shape[1] // weight.scales.shape[1]
+    group_size = int4.group_size_for(width, dtype, weight.codes.device)
+    if bits == 4 and group_size and weight.column_groups is None:
+        return Int4Weight(weight, group_size, dtype)
+    return IntegerWeight(weight, bits)
+
+
+def whole_blocks(rows: slice, size: int) -> tuple[slice, slice]:
+    """The whole blocks that hold `rows`, and where those lie in them."""
+    start = rows.start // size * size
+    return slice(start, -(-rows.stop // size) * size), slice(rows.start - start, rows.stop - start)
