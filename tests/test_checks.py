@@ -71,6 +71,8 @@ def test_self_sampling_is_seeded_and_kept_for_a_resume(quantize, models):
     assert len({tuple(row) for row in json.loads((out / ".rayquant-work" / "samples.json").read_text())}) == 10
     assert digests(quantize(source, **settings)) == wanted
     assert Stage("sampling calibration text") not in quantize.events
+    quantize(source, "shrunk", stop_after_layer=0, **settings)
+    assert quantize(source, "shrunk", memory_budget=0.001, **settings) and quantize.summary.finished
     assert digests(quantize(source, "other", seed=1, **settings)) != wanted
 
 

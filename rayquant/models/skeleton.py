@@ -37,10 +37,13 @@ class Skeleton:
         self._towers = towers_of(self.model, self.layers_name)
         make_buffers(self.model, self._towers, device)
 
-    def outer_names(self) -> list[str]:
-        """The tensors outside the layers that text passes through."""
-        elsewhere = (f"{self.layers_name}.", *self._towers)
+    def outer_names(self, whole: bool = False) -> list[str]:
+        """The tensors outside the layers: of the `whole` model, or those that text passes through."""
+        elsewhere = (f"{self.layers_name}.", *(() if whole else self._towers))
         return [name for name in self.model.state_dict() if not f"{name}.".startswith(elsewhere)]
+
+    def make_tower_buffers(self) -> None:
+        make_buffers(self.model, (), self.device)
 
     def blank_layer(self, index: int) -> nn.Module:
         """A copy of a layer for weights to be put in, while the skeleton's own stays empty."""

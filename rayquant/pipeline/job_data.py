@@ -41,6 +41,8 @@ class JobData:
     shortfall: str = ""
     """Why the job cannot run."""
     cautions: tuple[str, ...] = ()
+    are_drawn: bool = False
+    """Whether an earlier run has sampled the `draws` already."""
 
     @classmethod
     def read(cls, settings: Settings, source: Source, facts: ModelFacts) -> "JobData":
@@ -90,7 +92,7 @@ class JobData:
 
     def fitted(self, model_bytes: int, budget: int) -> "JobData":
         """Only a model that fits one actor can sample."""
-        if not self.draws or model_bytes <= budget:
+        if not self.draws or self.are_drawn or model_bytes <= budget:
             return self
         reason = (
             f"The model takes {model_bytes / 2**30:.3g} GiB, too much for an actor with a --memory-budget of "
