@@ -50,7 +50,8 @@ class JobData:
         needs_data, rows, origin = method.calibrates_on != "nothing", Rows([], []), "not used for calibration"
         tokens = _wanted_tokens(settings, facts)
         if settings.calibration:
-            sampling = Sampling(**settings.model_dump(include={f.name for f in fields(Sampling)}) | {"tokens": tokens})
+            given = settings.model_dump(include={field.name for field in fields(Sampling)})
+            sampling = replace(Sampling(**given), tokens=tokens)
             rows = read_rows(settings.calibration, vocabulary, sampling, CHECK_ROWS, cautions.append)
             if not rows.checks:
                 rows = rows._replace(checks=rows.calibration[:CHECK_ROWS])

@@ -31,7 +31,8 @@ class PackedLinear(nn.Module):
         # Empty, and there so that casting the model changes the dtype of `weight`.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=packed.words.device), persistent=False)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
-        self.lora_A, self.lora_B = map(nn.Parameter, adapter) if adapter else (None, None)
+        self.lora_A = nn.Parameter(adapter.down) if adapter else None
+        self.lora_B = nn.Parameter(adapter.up) if adapter else None
 
     @property
     def weight(self) -> Tensor:

@@ -55,7 +55,7 @@ class _Loader:
                 parameters[key] = getattr(root.get_submodule(owner), leaf)
         prefix = "" if layer is None else f"{self.skeleton.layers_name}.{layer}."
         for name, module in root.named_modules() if self.unused or linears else ():
-            if isinstance(module, nn.Linear) and (key := names.keys.get(f"{name}.weight")):
+            if isinstance(module, nn.Linear) and (key := names.keys.get(f"{name}.weight", "")):
                 adapter = self._adapter(
                     key.removesuffix(".weight"), prefix + name, (module.out_features, module.in_features)
                 )
@@ -80,7 +80,7 @@ class _Loader:
             adapter = self._adapter(name, name, shape)
             if packed := self._packed(key):
                 return self._linear(packed, bias, adapter)
-            weight, dense = self.reader.read(checkpoint, key), nn.Linear(*shape[::-1], bias is not None, "meta")
+            weight, dense = self.reader.read(checkpoint, key), nn.Linear(shape[1], shape[0], bias is not None, "meta")
             weight = weight + adapter.up @ adapter.down if adapter else weight
             install(dense, {"weight": weight} | ({} if bias is None else {"bias": bias}))
             return dense
