@@ -24,9 +24,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from rayquant import RayquantError
 from rayquant.errors import first_line
+from rayquant.formats import engines
 from rayquant.models.discovery import discover
 from rayquant.models.skeleton import Skeleton
-from rayquant.pipeline import family_limits
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_compress_ratio": 4}
@@ -74,7 +74,7 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
 
 
 def try_loader(subject: Family, done: Done) -> dict[str, str]:
-    is_warned = bool(family_limits.verdicts(done.planner.layout)["transformers"])
+    is_warned = bool(engines.verdicts(done.planner.layout.for_engines)["transformers"])
     if subject.transformers_loads(subject.folder / "awq"):
         return {"loader": "loads, though plan warns" if is_warned else "loads"}
     return {"loader": "no, as plan says" if is_warned else "NO, unannounced"}

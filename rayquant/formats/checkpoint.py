@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
 from rayquant.formats.encodings import Quantization, Weight, weights_of
-from rayquant.formats.registry import FORMATS
-from rayquant.formats.tensor_files import DTYPES, Entry
+from rayquant.formats.registry import format_of
+from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec
 from rayquant.kernels.quantized import Quantized
 
 
@@ -37,9 +37,21 @@ class Checkpoint:
     def of(cls, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
         return cls(weights_of(entries, quantization), quantization)
 
+    def padded(self, paddings: Mapping[str, Padding]) -> "Checkpoint":
+        return replace(
+            self, weights={**self.weights, **{key: self.weights[key].padded(p) for key, p in paddings.items()}}
+        )
+
     def overlaid(self, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
         weights = ChainMap(weights_of(entries, quantization), self.weights)  # type: ignore[arg-type]
         return replace(self, weights=weights, quantization=quantization, base=self)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """Also where the headers do not tell a packed linear's width."""
+        weight = self.weights[key]
+        if weight.encoding != "integers" or weight.shape[-1]:
+            return weight.shape
+        return tuple(self.read_packed(key.removesuffix(".weight"), torch.device("cpu"), codes=False).codes.shape)
 
     def stored(self, key: str, index: int | None = None) -> list[Entry]:
         """What `read` will fetch."""
@@ -51,10 +63,11 @@ class Checkpoint:
         if weight.encoding == "integers":
             tensor = self.read_packed(key.removesuffix(".weight"), device).dequantize(dtype)
         elif weight.encoding == "plain":
-            tensor = self._pieces(weight, device)["values"]
+            tensor = self._tensors(weight.pieces, device)["values"]
         else:
-            tensor = scaled_floats.decode(**self._pieces(weight, device), block=weight.block, dtype=dtype)
+            tensor = scaled_floats.decode(**self._tensors(weight.pieces, device), block=weight.block, dtype=dtype)
             tensor = tensor.mT if weight.encoding == "mxfp4-stack" else tensor
+        tensor = _with_zeros(tensor, weight.padding) if weight.padding else tensor
         if not tensor.is_floating_point():
             return tensor
         tensor = tensor.to(dtype)
@@ -62,13 +75,23 @@ class Checkpoint:
             raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
         return tensor
 
-    def read_packed(self, module: str, device: torch.device) -> Quantized:
+    def pieces(self, key: str, device: torch.device) -> dict[str, Tensor]:
+        """The tensors that make up a weight, as they are stored."""
+        return self._tensors(self.weights[key].pieces, device)
+
+    def read_packed(self, module: str, device: torch.device, codes: bool = True) -> Quantized:
+        """Without `codes`, only the scales and zero points are read, and the codes are a shape."""
         weight = self.weights[key := f"{module}.weight"]
         if self.base and self.base.weights.get(key) is weight:
-            return self.base.read_packed(module, device)
-        assert self.quantization
+            return self.base.read_packed(module, device, codes)
+        layout = format_of(self.quantization or {})
+        assert self.quantization and layout
+        pieces = weight.pieces
+        tensors = self._tensors({name: pieces[name] for name in pieces if codes or name != layout.CODES}, device)
+        if not codes:
+            tensors[layout.CODES] = torch.empty(weight.values.shape, dtype=torch_dtype(weight.values), device="meta")
         try:
-            return FORMATS[self.quantization["quant_method"]].decode(self._pieces(weight, device), self.quantization)
+            return layout.decode(tensors, self.quantization)
         except KeyError as error:
             raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
         except RayquantError as error:
@@ -77,16 +100,26 @@ class Checkpoint:
     def _weight(self, key: str, index: int | None) -> Weight:
         return self.weights[key] if index is None else self.weights[key].slice(index)
 
-    def _pieces(self, weight: Weight, device: torch.device) -> dict[str, Tensor]:
+    def _tensors(self, pieces: Mapping[str, Entry], device: torch.device) -> dict[str, Tensor]:
         return {
             name: self.fetch(entry).to(device, non_blocking=True).view(torch_dtype(entry)).view(entry.shape)
-            for name, entry in weight.pieces.items()
+            for name, entry in pieces.items()
         }
 
 
 def torch_dtype(entry: Entry) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[entry.dtype][0])
     return dtype
+
+
+def spec_of(dtype: torch.dtype, shape: Sequence[int]) -> Spec:
+    return Spec(next(name for name, (own, _) in DTYPES.items() if getattr(torch, own) == dtype), tuple(shape))
+
+
+def _with_zeros(tensor: Tensor, padding: Padding) -> Tensor:
+    blocks = tensor.movedim(padding.axis, -1).unflatten(-1, (padding.blocks, -1))
+    wider = torch.nn.functional.pad(blocks, (0, padding.size // padding.blocks - blocks.shape[-1]))
+    return wider.flatten(-2).movedim(-1, padding.axis).contiguous()
 
 
 def is_finite(tensor: Tensor) -> bool:

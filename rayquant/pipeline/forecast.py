@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rayquant.blueprint import Cluster, Plan
 from rayquant.events import Forecast, Share
-from rayquant.pipeline import family_limits
+from rayquant.formats import engines
 from rayquant.pipeline.footprint import Footprint
 from rayquant.pipeline.model_facts import module_of
 from rayquant.pipeline.planning import Planner
@@ -16,6 +16,8 @@ from rayquant.storage import Folder
 # The estimate may be this much too high, so only what falls short even then is refused.
 _MEMORY_DOUBT = 0.75
 _SAVES = 3
+# Rounding the head or the embedding holds it in float32 twice, beside its codes and its decoded values.
+_ROUNDING_COPIES = 4
 
 
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
@@ -41,7 +43,7 @@ def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folde
         spill_bytes=max(0, needs.store_bytes - store),
         work_directory_bytes=_work_bytes(planner, needs),
         shortfalls=tuple(shortfalls(planner, plan, cluster, out, work)),
-        engines={name: limit and limit.reason for name, limit in family_limits.verdicts(layout).items()},
+        engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
         tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
         cautions=tuple(planner.cautions()),
     )
@@ -78,7 +80,8 @@ def shortfalls(
 def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
     facts = planner.facts
     outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
-    samples = planner.data.draws and not planner.data.shortfall
+    outer *= _ROUNDING_COPIES if planner.scope.end_schemes else 1
+    samples = planner.data.draws and not (planner.data.shortfall or planner.data.are_drawn)
     workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
     return Footprint.of(plan, workers, outer, facts.weights if samples else 0)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from rayquant.actors import storage_tasks
 from rayquant.actors.messages import Assignment, StoredModel
@@ -28,32 +29,21 @@ class Job:
     """Making one reads the data and the model's structure, and writes nothing."""
 
     def __init__(self, request: Request, listener: Listener, started: float) -> None:
-        self.settings, self.source, self.out, self.work = request.settings, request.source, request.out, request.work
+        self.settings, self.out, self.work = request.settings, request.out, request.work
         self.listener, self.started = listener, started
-        self.planner = Planner(self.settings, self.source)
+        self.planner = Planner(self.settings, request.source)
+        self.source = self.planner.source
         self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
         for folder in (self.out, self.work.folder):
             self.identity.check_may_use(folder)
+        self.planner.data = replace(self.planner.data, are_drawn=bool(self.work.samples()))
         self.layers, self._out_lease = len(self.planner.facts.layers), Lease(self.out)
         self._extras: list[Commit] = []
 
     def run(self, pool: Pool) -> Summary:
         plan = self._plan(pool)
         with self._holding_folders(), self._reporting(pool) as progress:
-            source = StoredModel(self.source.folder, self.source.entries, self.source.quantization, plan.names)
-            name = self.source.name_with(self.work.folder)
-            pool.assign(
-                Assignment(
-                    plan,
-                    self.source.config,
-                    source,
-                    None,
-                    self.work.folder,
-                    self.work.lease.name,
-                    name,
-                    self.source.trusted,
-                )
-            )
+            pool.assign(self._assignment(plan))
             commits = self._recover(pool, plan)
             if (end := self._early_end(len(commits))) is not None:
                 self._commit_layers(pool, plan, commits, end, lambda *_: None)
@@ -79,6 +69,12 @@ class Job:
         for message in (self.planner.headline(cluster), *self.planner.cautions()):
             self.listener(Notice(message))
         return plan
+
+    def _assignment(self, plan: Plan) -> Assignment:
+        source, work = self.source, self.work
+        model = StoredModel(source.folder, source.entries, source.quantization, plan.names, source.paddings)
+        name = source.name_with(work.folder)
+        return Assignment(plan, source.config, model, None, work.folder, work.lease.name, name, source.trusted)
 
     @contextmanager
     def _holding_folders(self) -> Iterator[None]:
@@ -174,7 +170,7 @@ class Job:
             assembler.finish()
         write_report(self.out, report := report_of(commits, self._extras))
         self._out_lease.confirm()
-        write_config(self.out, self.source, layout.final_config(report.records))
+        write_config(self.out, self.source, layout.final_config(report.records), bool(layout.scope.end_schemes))
 
     def _summary(self, report: Report, committed: int, estimate: float | None = None, weight_bytes: int = 0) -> Summary:
         return Summary(

@@ -41,6 +41,8 @@ class JobData:
     shortfall: str = ""
     """Why the job cannot run."""
     cautions: tuple[str, ...] = ()
+    are_drawn: bool = False
+    """Whether an earlier run has sampled the `draws` already."""
 
     @classmethod
     def read(cls, settings: Settings, source: Source, facts: ModelFacts) -> "JobData":
@@ -48,7 +50,8 @@ class JobData:
         needs_data, rows, origin = method.calibrates_on != "nothing", Rows([], []), "not used for calibration"
         tokens = _wanted_tokens(settings, facts)
         if settings.calibration:
-            sampling = Sampling(**settings.model_dump(include={f.name for f in fields(Sampling)}) | {"tokens": tokens})
+            given = settings.model_dump(include={field.name for field in fields(Sampling)})
+            sampling = replace(Sampling(**given), tokens=tokens)
             rows = read_rows(settings.calibration, vocabulary, sampling, CHECK_ROWS, cautions.append)
             if not rows.checks:
                 rows = rows._replace(checks=rows.calibration[:CHECK_ROWS])
@@ -90,7 +93,7 @@ class JobData:
 
     def fitted(self, model_bytes: int, budget: int) -> "JobData":
         """Only a model that fits one actor can sample."""
-        if not self.draws or model_bytes <= budget:
+        if not self.draws or self.are_drawn or model_bytes <= budget:
             return self
         reason = (
             f"The model takes {model_bytes / 2**30:.3g} GiB, too much for an actor with a --memory-budget of "

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +14,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.encodings import check_readable
 from rayquant.formats.tensor_files import DTYPES
-from rayquant.models.config import context_length, load_config, load_tokenizer, vocabulary_size
+from rayquant.models.config import Config, context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
 from rayquant.models.naming import Namer, projection_shapes, without_converted
 from rayquant.models.skeleton import Skeleton
@@ -40,12 +41,16 @@ class Candidate:
     """For a routed expert, the name on disk of all those of its layer."""
     splits_columns: bool = False
 
-    def columns_on_rank(self, ranks: int) -> int:
-        if not self.splits_columns:
-            return self.columns
-        if self.columns % ranks:
-            raise RayquantError(f"The {self.columns} columns of {self.name} cannot be split over {ranks} ranks.")
-        return self.columns // ranks
+
+class End(NamedTuple):
+    """The embedding or the head."""
+
+    name: str
+    """Of its weight, in the model."""
+    module: str
+    """In an output that stores both."""
+    key: str
+    """Where the source has its weight. Tied ends have the same."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class ModelFacts:
     @classmethod
     def of(cls, source: Source) -> "ModelFacts":
         config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
-        dtype = _dtype(source, str(config.dtype).removeprefix("torch."))
+        dtype = model_dtype(source, config)
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
         names = namer.match(checkpoint, layers)
@@ -82,13 +87,29 @@ class ModelFacts:
                     for expert in range(layer.experts.count):
                         add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
         # In an extra layer, the linears that are named as those of a real one.
-        kinds = {_within_layer(module) for module in found} if extra_layers else set()
+        kinds = {within_layer(module) for module in found} if extra_layers else set()
         for module in self.extra_layers if extra_layers else ():
             weight = self.checkpoint.weights.get(f"{module}.weight")
-            if weight and len(weight.shape) == 2 and _within_layer(module) in kinds:
+            if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
-                add(module, weight.shape, None, module, routed[1] if routed else "")
+                add(module, self.checkpoint.shape(f"{module}.weight"), None, module, routed[1] if routed else "")
         return found
+
+    @cached_property
+    def ends(self) -> tuple[End, End]:
+        """The embedding and the head."""
+
+        def end(module: str) -> End:
+            key = self.names.outer[name := f"{module}.weight"]
+            return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
+
+        return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
+
+    def end_candidate(self, end: End) -> Candidate:
+        if end.name in self.names.converted:
+            raise RayquantError(f"{end.module} cannot be quantized, since transformers converts it as it loads.")
+        rows, columns = self.namer.tensors[end.name].shape
+        return Candidate(rows, columns, None, end.name)
 
     @cached_property
     def weights(self) -> int:
@@ -147,11 +168,24 @@ def module_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
+def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
+    """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
+    facts = ModelFacts.of(source)
+    prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
+    if not ("gptq" in format_name or "awq" in format_name) or not any(
+        name == prefix + key for name, key in facts.names.outer.items() if name != head.name
+    ):
+        return source, facts
+    entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
+    renamed = replace(source, entries=entries)
+    return renamed, ModelFacts.of(renamed)
+
+
 def checkpoint_of(source: Source) -> Checkpoint:
     try:
         if source.quantization:
             check_readable(source.quantization)
-        return Checkpoint.of(source.entries, source.quantization)
+        return Checkpoint.of(source.entries, source.quantization).padded(source.paddings)
     except RayquantError as error:
         raise RayquantError(f"{source.folder} cannot be read: {error}") from None
 
@@ -163,16 +197,16 @@ def vocabulary_of(source: Source) -> Vocabulary:
     return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
 
 
-def _within_layer(module: str) -> str:
+def within_layer(module: str) -> str:
     match = _NUMBERED_LAYER.match(module)
     return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 
 
-def _dtype(source: Source, declared: str) -> str:
+def model_dtype(source: Source, config: Config) -> str:
     """As a stock loader decides it: the config's, or else the weights' own."""
     weights = (entry for key, entry in source.entries.items() if len(entry.shape) > 1 and "scale" not in key)
     stored = Counter(DTYPES[entry.dtype][0] for entry in weights)
-    for dtype in (declared, *(name for name, _ in stored.most_common())):
+    for dtype in (str(config.dtype).removeprefix("torch."), *(name for name, _ in stored.most_common())):
         if dtype in _FLOAT_DTYPES:
             return dtype
     raise RayquantError(f"{source.folder} holds no bfloat16, float16 or float32 weights.")
