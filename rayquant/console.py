@@ -1,7 +1,9 @@
 """Showing a job's events and its summary. Names from users' files are printed as text, never as markup."""
 
+import sys
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from datetime import timedelta
 from statistics import fmean
 from types import TracebackType
@@ -46,11 +48,15 @@ class ProgressDisplay:
         self._began = self._last_line = self._last_layer = time.monotonic()
 
     def __enter__(self) -> Self:
+        # Ray reports a lost node on standard output, which is for results.
+        self._redirection = redirect_stdout(sys.stderr)
+        self._redirection.__enter__()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+        self._redirection.__exit__(None, None, None)
 
     def __call__(self, event: Event) -> None:
         self._bar.start()

@@ -10,11 +10,12 @@ resident pages without the object store's, and the store's is the pages of its f
 import argparse
 import json
 import re
+import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -97,7 +98,7 @@ def main() -> None:
     settings = {"calibration": args.calibration} | dict(pair.split("=", 1) for pair in args.settings)
     tasks: list[TaskDone] = []
     marks, notices = {}, []
-    with ExitStack() as stack:
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         spill = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         watch, nodes = MemoryWatch(spill), []
         if args.nodes:
