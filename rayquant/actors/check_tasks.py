@@ -11,7 +11,7 @@ from rayquant.models.skeleton import installed
 from rayquant.models.state import by_token, hidden_states
 
 # Bounds the float32 logits that exist at once.
-_POSITIONS = {"cpu": 256, "cuda": 2048}
+POSITIONS = {"cpu": 256, "cuda": 2048}
 # That of a vector which points the opposite way. A token with tiny hidden states could otherwise set the mean alone.
 _WORST_TOKEN_ERROR = 2.0
 
@@ -31,7 +31,7 @@ def compare_layer(worker: Worker, weights: Weights, lane: Lane, source: Lane) ->
 
 def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSums]:
     """Both streams are behind the last layer. Every position that has a next token counts."""
-    skeleton, step = worker.skeleton, _POSITIONS[worker.device.type]
+    skeleton, step = worker.skeleton, POSITIONS[worker.device.type]
     ends = worker.outer_tensors(skeleton.embedding_name)
     sums, predictions = torch.zeros(4, dtype=torch.float64, device=worker.device), 0
     for pair in batch_pairs(source.activations.get(), lane.activations.get()):

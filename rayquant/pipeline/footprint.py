@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rayquant.actors.check_tasks import POSITIONS
 from rayquant.actors.routing_tasks import PRIOR_TOKENS
 from rayquant.blueprint import Plan
 from rayquant.methods.registry import METHODS
@@ -14,7 +15,7 @@ from rayquant.pipeline.sizing import LANE_VALUES, cut_lanes, kept_values
 # Python, torch, transformers and Ray in an actor's process; on a GPU, the CUDA context and libraries' workspaces.
 _BASE_BYTES = {"cpu": 550 << 20, "cuda": 1 << 30}
 # Freed blocks that the allocator cannot reuse.
-_FRAGMENTATION = 1.15
+_FRAGMENTATION, _RETAINED_BYTES = 1.15, 2 << 30
 # Float32 copies of its Gram matrix and of its weights that a solve holds at once.
 _SOLVER_COPIES = {"rtn": (0, 4), "awq": (2, 4), "gptq": (3, 6), "refined": (3, 7), "tuned": (3, 12)}
 
@@ -33,8 +34,11 @@ class Footprint:
         """`outer_weights` are those of the embedding or the head, and `sampled_weights` of a model that samples."""
         kinds = {(layer, tuple(plan.solved_groups(index))): index for index, layer in enumerate(plan.layers)}
         layers = [_Layer(plan, index, workers) for index in kinds.values()]
-        whole = layers[0].value * max(2 * outer_weights, 2 * sampled_weights)
-        peak = max(whole, *(layer.actor_bytes() for layer in layers))
+        value, in_layers = layers[0].value, max(layer.actor_bytes() for layer in layers)
+        # The head comes last, with a few rows of logits, when the allocator still holds the layers' smaller blocks.
+        logits = 3 * 4 * POSITIONS[plan.execution.hardware.device] * outer_weights / layers[0].hidden
+        at_the_end = min(in_layers, _RETAINED_BYTES) + value * outer_weights + logits
+        peak = max(in_layers, at_the_end, 2 * value * sampled_weights)
         base, save = _BASE_BYTES[plan.execution.hardware.device], max(layer.stream_bytes() for layer in layers)
         return cls(int(base + _FRAGMENTATION * peak), int(max(layer.store_bytes() for layer in layers)), save)
 
@@ -62,7 +66,7 @@ class _Layer:
         structure, value, execution = self.structure, self.value, self.execution
         dense = value * sum(linear.rows * linear.columns for linear in structure.linears)
         kept = 0 if self.method.is_pipelined else min(self.own_tokens, execution.resident_tokens)
-        held = 3 * dense + self.streams * value * (kept * kept_values(structure) + self.lane_tokens * self.hidden)
+        held = 2 * dense + self.streams * value * (kept * kept_values(structure) + self.lane_tokens * self.hidden)
         steps = [self._observing(), *map(self._solving, structure.sites)]
         if experts := structure.experts:
             steps += [value * LANE_VALUES * self.hidden * self.lane_tokens / 2, self._solving_experts(experts)]
