@@ -9,6 +9,7 @@ resident pages without the object store's, and the store's is the pages of its f
 
 import argparse
 import json
+import math
 import re
 import sys
 import tempfile
@@ -20,7 +21,6 @@ from pathlib import Path
 
 import psutil
 from local_cluster import local_cluster
-from pyarrow import parquet
 
 import rayquant
 from rayquant.events import Event, LayerDone, Notice, Started, TaskDone
@@ -65,25 +65,22 @@ class MemoryWatch(threading.Thread):
         )
 
 
-def needed_bytes(model: Folder, out: Folder, nodes: int, tokens: int) -> dict[str, float]:
-    """What `refined` cannot do without on each node, with lanes and expert groups shared evenly.
+def needed_bytes(model: Folder, out: Folder, nodes: int, tokens: int, groups: int) -> tuple[float, float]:
+    """What `refined` has to read and to receive on each node, with lanes and expert groups shared evenly.
 
-    It reads each layer's source and packed weights to advance, and its share of the experts to solve them. It receives
-    the other nodes' rows for those experts, as three bf16 matrices, and on average their half of each Gram matrix.
+    A node reads each layer's source and packed weights to advance, and its share of them to solve experts and to follow
+    the check rows. For each of its groups it receives, as three bf16 matrices, the other nodes' tokens that go to any of
+    the group's experts. It also receives its share of the nine Gram-sized matrices of a layer.
     """
-    config, report = (
-        json.loads(model.read("config.json")),
-        parquet.read_table(f"{out}/rayquant-report.parquet").to_pylist(),
-    )
+    config = json.loads(model.read("config.json"))
     source, packed = ({k: e for k, e in read_model_headers(f).items() if ".layers." in k} for f in (model, out))
     experts = sum(entry.nbytes for key, entry in source.items() if ".experts." in key)
-    read = sum(entry.nbytes for entries in (source, packed) for entry in entries.values()) + experts / nodes
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    slots = sum(row["kept_tokens"] for row in report if row["expert"] is not None) / 3
-    # A token that goes to several of a node's experts need travel only once, but Ray moves one object for each group.
-    rows = min(slots, nodes * tokens * layers) * 3 * 2 * hidden * (nodes - 1) / nodes**2
-    grams = layers * 9 * 4 * hidden**2 * (nodes - 1) / nodes
-    return {"read": read, "received": rows + grams}
+    weights = sum(entry.nbytes for entries in (source, packed) for entry in entries.values())
+    count, top_k = config.get("num_local_experts") or config["num_experts"], config["num_experts_per_tok"]
+    reached = 1 - math.comb(count - count // groups, top_k) / math.comb(count, top_k)
+    rows = groups / nodes * tokens * reached * 3 * 2 * config["hidden_size"]
+    received = config["num_hidden_layers"] * (rows + 9 * 4 * config["hidden_size"] ** 2) * (nodes - 1) / nodes
+    return weights + (weights + experts) / nodes, received
 
 
 def main() -> None:
@@ -154,8 +151,9 @@ def figures(args, summary, forecast, tasks: list[TaskDone], marks: dict[str, flo
         "GiB read, received": {node: [round(count[node] / GIB, 2) for count in (read, received)] for node in read},
     }
     if args.nodes:
-        needed = needed_bytes(Folder.at(args.model), Folder.at(args.out), args.nodes, summary.tokens)
-        result["GiB needed"] = [round(size / GIB, 2) for size in needed.values()]
+        groups = len({task.stage.name for task in tasks if task.stage.name.startswith("solving experts")})
+        needed = needed_bytes(Folder.at(args.model), Folder.at(args.out), args.nodes, summary.tokens, groups)
+        result["GiB needed"] = [round(size / GIB, 2) for size in needed]
     return result
 
 
