@@ -69,8 +69,8 @@ def needed_bytes(model: Folder, out: Folder, nodes: int, tokens: int, groups: in
     """What `refined` has to read and to receive on each node, with lanes and expert groups shared evenly.
 
     A node reads each layer's source and packed weights to advance, and its share of them to solve experts and to follow
-    the check rows. For each of its groups it receives, as three bf16 matrices, the other nodes' tokens that go to any of
-    the group's experts. It also receives its share of the nine Gram-sized matrices of a layer.
+    the check rows. For each of its groups it receives, as three bf16 matrices, the other nodes' tokens that go to any
+    of the group's experts. It also receives its share of the nine Gram-sized matrices of a layer.
     """
     config = json.loads(model.read("config.json"))
     source, packed = ({k: e for k, e in read_model_headers(f).items() if ".layers." in k} for f in (model, out))
