@@ -160,7 +160,7 @@ class ResultSettings(BaseModel):
         None,
         ge=0,
         description="Tokens that the model writes itself, beside the calibration rows, if it fits one actor. "
-        "By default none, and for tuned twice the rows' tokens, up to 32,768.",
+        "By default none, and for tuned as many as the rows have, up to 32,768.",
     )
     seed: int = Field(0, ge=0, lt=2**32, description="For shuffling, self-sampling and training.")
     damping: float = Field(

@@ -93,9 +93,9 @@ def test_sampling_goes_through_the_chat_template(models, tmp_path):
 def test_tuned_adds_text_of_the_models_own_if_it_fits_an_actor(quantize, models):
     source, settings = models("mixtral"), {"method": "tuned", "samples": 2, "added_tokens": None}
     out = quantize(source, stop_after_layer=0, **settings)
-    assert "6 rows (768 tokens, 512 of them self-sampled)" in quantize.notices
+    assert "4 rows (512 tokens, 256 of them self-sampled)" in quantize.notices
     sampled = json.loads((out / ".rayquant-work" / "samples.json").read_text())
-    assert [row[0] for row in sampled[:2]] == [1, 1]
-    assert sampled[2][:32] == tiny.random_rows()[0][:32] and sampled[2] != tiny.random_rows()[0]
+    assert sampled[0][0] == 1
+    assert sampled[1][:32] == tiny.random_rows()[0][:32] and sampled[1] != tiny.random_rows()[0]
     quantize(source, "large", memory_budget=0.001, **settings)
     assert (quantize.summary.tokens, "none is added" in quantize.notices) == (256, True)

@@ -70,7 +70,7 @@ class JobData:
             return cls(rows, [], "", cautions=(caution,))
         added = settings.added_tokens or 0
         if settings.added_tokens is None and method.trains and source.has_tokenizer:
-            added = min(2 * sum(map(len, rows.calibration)), _MOST_ADDED_TOKENS)
+            added = min(sum(map(len, rows.calibration)), _MOST_ADDED_TOKENS)
         draws = _added_draws(rows.calibration, added, vocabulary.row_length(None, _ADDED_LENGTH))
         return cls(rows, draws, origin, cautions=tuple(cautions))
 
