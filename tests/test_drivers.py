@@ -81,7 +81,7 @@ def test_a_second_driver_is_refused_on_this_machine_and_from_another(job, brief_
 
 
 def test_a_silent_driver_is_taken_over_and_fenced_off(job, faults, brief_leases):
-    silent = from_another_machine(job.out / ".rayquant-work")
+    silent = from_another_machine(job.run(stop_after_layer=0) / ".rayquant-work")
     silent._write()
 
     def take_over(*_):
