@@ -29,6 +29,8 @@ def test_a_submitted_job_gives_the_same_bytes(cold_job, rows_file, tmp_path):
         variables = os.environ | {"HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         port, start = free_port(), ["start", "--head", "--block", f"--node-ip-address={LOOPBACK}", "--num-cpus=2"]
         start += [f"--port={free_port()}", f"--dashboard-host={LOOPBACK}", f"--dashboard-port={port}"]
+        # The tests' own cluster holds the agent's usual port.
+        start += [f"--dashboard-agent-listen-port={free_port()}"]
         start += ["--include-dashboard=true", "--min-worker-port=0", "--max-worker-port=0", "--num-gpus=0"]
         submit = ["job", "submit", "--address", f"http://{LOOPBACK}:{port}", "--working-dir", tmp_path / "recipe", "--"]
         submit += ["rayquant", "quantize", cold_job.source, cold_job.out, "--config", "job.yaml", "--address", "auto"]
