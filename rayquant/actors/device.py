@@ -1,6 +1,5 @@
 """The device that an actor owns."""
 
-import ctypes
 import platform
 import resource
 import sys
@@ -52,12 +51,6 @@ def private_cluster(settings: ClusterSettings) -> Cluster:
     placement = place([resources], settings, threads)
     node = Node(platform.node(), placement.workers, *private_memory(settings))
     return Cluster(describe(torch.device("cuda" if placement.gpus else "cpu")), threads, (node,))
-
-
-def return_free_memory() -> None:
-    """glibc keeps freed blocks resident, although ever larger tensors can never reuse them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
 
 import torch
 
-from rayquant.actors.device import return_free_memory
 from rayquant.actors.messages import Outcome, Weights
 from rayquant.actors.worker import Worker
 from rayquant.models.config import load_tokenizer
@@ -14,8 +12,6 @@ from rayquant.models.experts import call_experts
 from rayquant.models.patching import forwards_replaced
 from rayquant.models.self_sampling import Script, sample_rows
 from rayquant.models.skeleton import Skeleton, install
-
-_TRIM_STEPS = 8
 
 
 def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed: int) -> Outcome[list[list[int]]]:
@@ -29,9 +25,8 @@ def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed:
             stand_ins[layer.get_submodule(structure.experts.module)] = partial(call_experts, groups)
     script = Script.of(load_tokenizer(worker.source_folder, worker.trusted))
     openings = [opening or script.opening[: length // 2] for opening in openings]
-    # Each step replaces the cache of keys and values with a larger one.
-    steps = count(1)
-    whole.model.register_forward_hook(lambda *_: None if next(steps) % _TRIM_STEPS else return_free_memory())
+    # Given a slice of the positions, torch's CPU product would copy the head's weights once for every row.
+    whole.head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     with forwards_replaced(stand_ins):
         rows = sample_rows(whole.model, script, openings, length, torch.Generator().manual_seed(seed))
     return Outcome(rows)
