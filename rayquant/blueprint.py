@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal
 
 from rayquant.kernels.scheme import Scheme
@@ -50,6 +50,8 @@ class Treatment:
     scheme: Scheme
     clip: bool = True
     weight_term: bool = True
+    trains: bool = False
+    """Whether scales and codes are then trained against the source's outputs."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Recipe:
     starved_experts: Literal["round", "float", "fail"] = "round"
     calibration_top_k: int | None = None
     """How many experts are calibrated on each token, if not just those that the model chooses."""
+    adapter_rank: int = 0
+
+    @property
+    def trains(self) -> bool:
+        return self.rounding and any(one.trains for layer in self.treatments for one in layer.values())
 
 
 @dataclass(frozen=True)
@@ -146,7 +153,10 @@ class Plan:
             linears = list(members)
             *starts, rows = accumulate((linear.rows for linear in linears), initial=0)
             count = max(1, min(math.ceil(rows * site.columns / self.execution.tile_weights), 4 * rows // site.columns))
-            for low, high in ((rows * tile // count, rows * (tile + 1) // count) for tile in range(count)):
+            bounds = [rows * tile // count for tile in range(count + 1)]
+            if count > 1 and (self.recipe.adapter_rank or treatment.scheme.rotations):
+                bounds = [*starts, rows]  # all the rows of a linear share these two
+            for low, high in pairwise(bounds):
                 spans = (
                     (linear, range(max(0, low - start), min(linear.rows, high - start)))
                     for linear, start in zip(linears, starts, strict=True)

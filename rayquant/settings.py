@@ -16,6 +16,15 @@ from rayquant.rules import PRESETS, Bits, GroupSize, Rule, from_digits
 GROUP_SIZES = range(128, 0, -16)
 FP8_FORMAT = "compressed-tensors-fp8"
 IntegerFormat = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "awq-gemv", "awq-gemv-fast", "llm-awq"]
+# The defaults that a method or a format changes.
+_IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
+    ("format", FP8_FORMAT): {"method": "rtn", "bits": 8, "group_size": -1},
+    ("format", "paroquant"): {"method": "paroquant", "asymmetric": True},
+    ("method", "paroquant"): {"format": "paroquant", "asymmetric": True},
+    ("format", "qqq"): {"method": "qqq"},
+    ("method", "qqq"): {"format": "qqq"},
+}
+_FORMATS_OF = {"paroquant": ("paroquant",), "qqq": ("qqq", "compressed-tensors")}
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
 
 
@@ -109,16 +118,27 @@ class ResultSettings(BaseModel):
 
     model_config = ClusterSettings.model_config
 
-    method: Literal["refined", "tuned", "gptq", "awq", "rtn"] = Field("refined", description="How codes are chosen.")
+    method: Literal["refined", "tuned", "gptq", "awq", "rtn", "paroquant", "qqq"] = Field(
+        "refined", description="How codes are chosen."
+    )
     bits: Bits = Field(4, description="Bits for each weight.")
     group_size: GroupSize = Field(
         None,
         description="Columns that share a scale, or -1 for a whole row. "
         "By default the largest of 128, 64, 32 that fits.",
     )
-    asymmetric: bool = Field(False, description="Give each group a zero point of its own.")
-    format: Literal[IntegerFormat, "compressed-tensors-fp8"] = Field(
-        "compressed-tensors", description="The checkpoint format. FP8 is rounded plainly, with a scale for each row."
+    asymmetric: bool = Field(False, description="Give each group a zero point of its own. The default for paroquant.")
+    format: Literal[IntegerFormat, "compressed-tensors-fp8", "paroquant", "qqq"] = Field(
+        "compressed-tensors",
+        description="The checkpoint format. FP8 is rounded plainly, with a scale for each row. "
+        "The methods paroquant and qqq default to their own.",
+    )
+    adapter_rank: int = Field(
+        0, ge=0, le=512, description="Also write a LoRA adapter of this rank that corrects the rounding (EoRA)."
+    )
+    krot: int = Field(8, ge=1, le=64, description="Rounds of pairwise rotations in the paroquant format.")
+    train: bool = Field(
+        False, description="End each layer by training its scales and codes, as tuned does, after paroquant or qqq."
     )
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_from_yaml)] = Field(
         (), max_length=1000, description="Settings for some modules, as a YAML list. The first that matches applies."
@@ -196,14 +216,23 @@ class ResultSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _follow_format(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"method": "rtn", "bits": 8, "group_size": -1} | given if given.get("format") == FP8_FORMAT else given
+    def _follow_choices(cls, given: dict[str, Any]) -> dict[str, Any]:
+        implied = (_IMPLIED.get((name, str(given.get(name))), {}) for name in ("method", "format"))
+        return {name: value for defaults in implied for name, value in defaults.items()} | given
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
         if len(sizes := [name for name in _DATA_SIZES if getattr(self, name)]) > 1:
             raise ValueError(f"give only one of {' and '.join(sizes)}")
-        if "awq" in self.format and self.bits != 4:
+        if self.format not in (formats := _FORMATS_OF.get(self.method, (self.format,))):
+            raise ValueError(f"{self.method} is written only in the {' or '.join(formats)} format, not {self.format}")
+        if self.method == "qqq" and (self.bits != 4 or self.asymmetric):
+            raise ValueError("qqq has symmetric 4-bit weights, so bits and asymmetric cannot be set")
+        if self.train and self.method in ("gptq", "awq", "rtn"):
+            raise ValueError(f"training needs the source's activations beside ours, which {self.method} does not carry")
+        if self.adapter_rank and (self.format == FP8_FORMAT or not self.rounding):
+            raise ValueError("an adapter corrects only weights that are rounded to integers")
+        if self.bits != 4 and ("awq" in self.format or self.format in _FORMATS_OF):
             raise ValueError(f"the {self.format} format holds only 4 bits, not {self.bits}")
         if self.format == FP8_FORMAT and self.method != "rtn":
             raise ValueError(f"FP8 is only rounded plainly, not by {self.method}")
@@ -234,6 +263,7 @@ class Settings(ClusterSettings, ResultSettings):
     save_every: float = Field(
         600, ge=0, description="Seconds between saves of the activations. A resume replays the layers since the last."
     )
+    trace: Location = Field(None, description="Write a timeline of this run's tasks to this file, for Perfetto.")
     shard_size: int = Field(5000, ge=1, description="The most megabytes in one of the output's weight files.")
 
 
@@ -268,7 +298,9 @@ class LoadSettings(BaseModel):
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, BeforeValidator(_dtype_name)] = Field(
         None, description="Of the activations and the float weights. By default the model's own."
     )
-    adapter: Location = Field(None, description="A folder with a PEFT LoRA adapter to apply.")
+    adapter: Location = Field(
+        None, description="A folder with a PEFT LoRA adapter to apply in place of the checkpoint's own."
+    )
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 
 

@@ -14,9 +14,10 @@ from torch.nn.functional import linear
 
 import rayquant
 from rayquant import RayquantError
+from rayquant.kernels.quantized import LowRank
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
-from rayquant.runtime.linear import LowRank, PackedLinear
+from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import Int4Weight, integer_weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

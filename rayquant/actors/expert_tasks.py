@@ -8,11 +8,12 @@ from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams, OurStream, SourceStream
 from rayquant.actors.messages import GroupInputs, Outcome, Solved, Weights
-from rayquant.actors.rounding import Matrix, PartBuilder, Piece, check_is_fed, gets_no_solver, problem_of, stays_float
+from rayquant.actors.rounding import Matrix, PartBuilder, check_is_fed, gets_no_solver, problem_of
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
+from rayquant.kernels.quantized import Quantized
 from rayquant.methods.registry import METHODS
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.naming import projection_shapes
@@ -30,25 +31,18 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
     calibration = _calibration(worker, source, inputs, input_scales)
     down_scales = _down_scales(worker, layer, treatment, source, calibration, downs)
     group = source.rescaled(input_scales, down_scales)
+    group = replace(group, rounds_inputs=treatment.scheme.int8_inputs and worker.recipe.rounding)
     first = builder.add_rounded(firsts, group.first, calibration.first() if calibration else None, treatment)
-    statistics = calibration.down(replace(group, first=first.values), down_scales) if calibration else None
-    down = builder.add_rounded(downs, group.down, statistics, treatment)
-    if (
-        inputs.held_out
-        and METHODS[treatment.method].trains
-        and first.packed
-        and down.packed
-        and isinstance(calibration, BothStreams)
-    ):
+    statistics = calibration.down(replace(group, first=first), down_scales) if calibration else None
+    builder.add_rounded(downs, group.down, statistics, treatment)
+    if inputs.held_out and treatment.trains and isinstance(calibration, BothStreams):
         held_out = inputs.held_out.get()
         for index, pair in enumerate(zip(firsts, downs, strict=True)):
-            if stays_float(worker, pair[0]):
-                continue
-            start = first.packed[index], down.packed[index]
-            trained = train_expert(worker, calibration, held_out, group, index, start, treatment.scheme)
-            for matrix, weight in zip(pair, trained, strict=True):
-                for module, rows in matrix.row_ranges():
-                    builder.add(Piece(module, weight[rows], treatment.scheme))
+            pieces = [builder.pieces[module] for matrix in pair for module, _ in matrix.modules]
+            if start := [piece.weight for piece in pieces if isinstance(piece.weight, Quantized)]:
+                trained = train_expert(worker, calibration, held_out, group, index, start, treatment.scheme)
+                for piece, weight in zip(pieces, trained, strict=True):
+                    builder.add(piece._replace(weight=weight))
     for matrices, biases in ((firsts, group.first_bias), (downs, group.down_bias)):
         for matrix, bias in zip(matrices, biases, strict=True) if biases is not None else ():
             for module, rows in matrix.row_ranges():

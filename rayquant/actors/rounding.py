@@ -1,7 +1,7 @@
 """From float matrices to the tensors of the output format, and the report's rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT, LinearRecord
+from rayquant.formats import adapter
 from rayquant.formats.checkpoint import is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
+from rayquant.methods.eora import correction
 from rayquant.methods.error import relative_error
 from rayquant.methods.problem import Problem, Solution
 from rayquant.methods.registry import METHODS
@@ -34,13 +36,6 @@ class Matrix:
     def row_ranges(self) -> list[tuple[str, slice]]:
         stops = accumulate(rows for _, rows in self.modules)
         return [(module, slice(stop - rows, stop)) for (module, rows), stop in zip(self.modules, stops, strict=True)]
-
-
-class Rounded(NamedTuple):
-    values: Tensor
-    """As a loader will give them."""
-    packed: Quantized | None
-    """None with rounding switched off."""
 
 
 class Piece(NamedTuple):
@@ -68,8 +63,8 @@ class PartBuilder:
         statistics: Statistics | None,
         treatment: Treatment,
         feeds_softmax: Tensor | None = None,
-    ) -> Rounded:
-        """Round `weight` [B, N, K]."""
+    ) -> Tensor:
+        """Round `weight` [B, N, K]. Returns the values that a loader will give."""
         worker, solution, given = self.worker, None, weight
         if (refit := METHODS[treatment.method].refit) and statistics:
             weight = refit(weight, statistics)
@@ -80,18 +75,16 @@ class PartBuilder:
             if solution and stays_float(worker, matrix):
                 values[index] = weight[index] = given[index]
                 solution.fallbacks[index] = f"{LEFT_FLOAT}: {_hunger(worker, matrix)}"
-        gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
-        errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
-        layer = len(worker.plan.layers) if self.layer is None else self.layer
-        for index, matrix in enumerate(matrices):
-            stored = solution.weight if solution and not stays_float(worker, matrix) else values
-            for (module, rows), error in zip(matrix.row_ranges(), errors, strict=True):
-                self.add(Piece(module, stored[index, rows], treatment.scheme))
-                fallback = solution.fallbacks[index] if solution else ""
-                self.records.append(
-                    LinearRecord(layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallback)
-                )
-        return Rounded(values.to(worker.skeleton.dtype), solution.weight if solution else None)
+            for module, rows in matrix.row_ranges():
+                stored = solution.weight if solution and not stays_float(worker, matrix) else values
+                own = stored[index, rows]
+                if (rank := worker.recipe.adapter_rank) and statistics and isinstance(own, Quantized):
+                    error = weight[index, rows] - values[index, rows]
+                    own = replace(own, correction=correction(error, statistics.gram[index], rank, worker.model_dtype))
+                    values[index, rows] = own.dequantize(worker.model_dtype)
+                self.add(Piece(module, own, treatment.scheme))
+        self._record(matrices, weight, values, statistics, solution.fallbacks if solution else [""] * len(weight))
+        return values.to(worker.skeleton.dtype)
 
     def add(self, piece: Piece) -> None:
         self.pieces[piece.module] = piece
@@ -109,11 +102,31 @@ class PartBuilder:
         tensors, layout = dict[str, Tensor](), FORMATS[self.worker.recipe.format]
         for module, weight, scheme in self.pieces.values():
             if isinstance(weight, Quantized):
-                tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in layout.encode(weight, scheme).items()}
+                leaves = layout.encode(weight, scheme) | dict(
+                    zip(adapter.LEAVES, weight.correction or (), strict=False)
+                )
+                tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
             else:
                 self.add_float(f"{module}.weight", weight)
         part = self.worker.write(f"{layer_folder(self.layer)}/{name}", tensors | self.floats)
         return Outcome(Solved(part, tuple(self.records)))
+
+    def _record(
+        self,
+        matrices: Sequence[Matrix],
+        weight: Tensor,
+        values: Tensor,
+        statistics: Statistics | None,
+        fallbacks: Sequence[str],
+    ) -> None:
+        gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
+        errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
+        layer = len(self.worker.plan.layers) if self.layer is None else self.layer
+        self.records += [
+            LinearRecord(layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallbacks[index])
+            for index, matrix in enumerate(matrices)
+            for (module, _), error in zip(matrix.modules, errors, strict=True)
+        ]
 
     def _solve(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams
@@ -15,7 +16,6 @@ from rayquant.actors.routed_rows import ExpertRows, RoutedRows
 from rayquant.actors.worker import Worker
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
-from rayquant.methods.registry import METHODS
 from rayquant.methods.training import Loss, relative_loss, train
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.layer_run import BatchRun
@@ -29,7 +29,7 @@ def train_linears(worker: Worker, weights: Weights, lanes: Sequence[tuple[Lane, 
     """`lanes` pairs ours with the source's, and the last pair is held out. Both sides leave out the routed experts."""
     layer, teacher = (worker.load(one)[0].layer for one in (weights, Weights(weights.layer)))
     treatments, names, skeleton = worker.recipe.treatments[weights.layer], worker.names(weights), worker.skeleton
-    linears = [linear for linear in layer.structure.linears if METHODS[treatments[linear.name].method].trains]
+    linears = [linear for linear in layer.structure.linears if treatments[linear.name].trains]
     schemes = [treatments[linear.name].scheme for linear in linears]
 
     def loss(call: Call, wanted: Tensor, values: list[Tensor]) -> Tensor:
@@ -66,11 +66,11 @@ def train_expert(
     start: Sequence[Quantized],
     scheme: Scheme,
 ) -> list[Quantized]:
-    """`start` holds the first projections and down of the `index`-th expert of `group`, which supplies the biases."""
+    """`start` holds each projection of the `index`-th expert of `group`, which supplies the biases."""
     dtype, alone = worker.skeleton.dtype, group.select(index)
 
     def loss(inputs: Tensor, gates: Tensor, wanted: Tensor, values: list[Tensor]) -> Tensor:
-        expert = replace(alone, first=values[0].to(dtype)[None], down=values[1].to(dtype)[None])
+        expert = replace(alone, first=torch.cat(values[:-1]).to(dtype)[None], down=values[-1].to(dtype)[None])
         return (expert.weighted_outputs(0, inputs, gates) - wanted).square().sum()
 
     def losses(rows: ExpertRows) -> list[Loss]:

@@ -18,7 +18,7 @@ from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.tensor_files import Entry, Part, read_headers
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Method
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.methods.rtn import round_plainly
 from rayquant.models.config import load_config
 from rayquant.models.experts import ExpertGroup
@@ -71,7 +71,7 @@ class Worker:
 
     @property
     def method(self) -> Method:
-        return METHODS[self.recipe.method]
+        return method_of(self.recipe)
 
     def begin_task(self, epoch: int, upcoming: tuple[int, range] | None) -> None:
         torch.set_grad_enabled(False)

@@ -49,6 +49,9 @@ class _Awq:
         """The config does not say whether the codes are symmetric."""
         return declared_scheme(module, {"bits": _BITS, "group_size": _group_size(config), "sym": False})
 
+    def rounds_inputs(self, module: str, config: Config) -> bool:
+        return False
+
     def describe(self, declared: Declaration) -> dict[str, Any]:
         if declared.fp8 or len({scheme.group_size for scheme in declared.schemes}) > 1:
             raise RayquantError("The awq formats cannot mix FP8 or two group sizes; use compressed-tensors.")

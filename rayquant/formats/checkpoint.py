@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats import scaled_floats
+from rayquant.formats import adapter, scaled_floats
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
 from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantized import LowRank, Quantized
 
 
 def read_bytes(entry: Entry) -> Tensor:
@@ -91,11 +91,25 @@ class Checkpoint:
         if not codes:
             tensors[layout.CODES] = torch.empty(weight.values.shape, dtype=torch_dtype(weight.values), device="meta")
         try:
-            return layout.decode(tensors, self.quantization)
+            packed = layout.decode(tensors, self.quantization)
         except KeyError as error:
             raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
         except RayquantError as error:
             raise RayquantError(f"{module} cannot be decoded: {error}") from None
+        if adapter.DOWN not in tensors:
+            return packed
+        correction = LowRank(tensors[adapter.DOWN], tensors[adapter.UP])
+        if (len(correction.up), correction.down.shape[1]) != packed.codes.shape:
+            raise RayquantError(f"The adapter for {module} does not have its shape, {list(packed.codes.shape)}.")
+        return replace(packed, correction=correction)
+
+    def rounds_inputs(self, key: str) -> bool:
+        """Whether the kernel for this weight takes int8 activations."""
+        weight, config = self.weights.get(key), self.quantization
+        if self.base and self.base.weights.get(key) is weight:
+            return self.base.rounds_inputs(key)
+        layout = format_of(config) if config and weight and weight.encoding == "integers" else None
+        return bool(layout and config and layout.rounds_inputs(key.removesuffix(".weight"), config))
 
     def _weight(self, key: str, index: int | None) -> Weight:
         return self.weights[key] if index is None else self.weights[key].slice(index)

@@ -20,6 +20,7 @@ CODES = "weight_packed"
 TENSORS = (CODES, "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
 _PACKED, _FLOAT = "pack-quantized", "float-quantized"
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_INT8_TOKENS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
 
 def scale_dtype(model_dtype: str) -> str:
@@ -78,14 +79,27 @@ def bits_of(codes: tuple[int, ...], columns: int) -> int:
 
 
 def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:
+    weights = _group_of(module, config)["weights"]
+    grid = weights["num_bits"], weights.get("group_size") or -1, weights.get("symmetric", True)
+    return Scheme(*grid, int8_inputs=rounds_inputs(module, config))
+
+
+def rounds_inputs(module: str, config: Mapping[str, Any]) -> bool:
+    return any(map(_has_int8_inputs, config["config_groups"].values())) and _has_int8_inputs(_group_of(module, config))
+
+
+def _has_int8_inputs(group: Mapping[str, Any]) -> bool:
+    return _INT8_TOKENS.items() <= (group.get("input_activations") or {}).items()
+
+
+def _group_of(module: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
     def rank(target: str) -> int:
         """Names come before patterns, and those before classes."""
         if target.startswith("re:"):
             return 2 if re.match(target.removeprefix("re:"), module) else 0
         return 3 if target == module else int(target == ("Embedding" if "embed" in module else "Linear"))
 
-    weights = max(config["config_groups"].values(), key=lambda group: max(map(rank, group["targets"])))["weights"]
-    return Scheme(weights["num_bits"], weights.get("group_size") or -1, weights.get("symmetric", True))
+    return max(config["config_groups"].values(), key=lambda group: max(map(rank, group["targets"])))
 
 
 def describe(declared: Declaration) -> dict[str, Any]:
@@ -108,6 +122,7 @@ def describe(declared: Declaration) -> dict[str, Any]:
 
 def _groups(declared: Declaration, scheme: Scheme) -> Iterator[dict[str, Any]]:
     group = {"format": _FLOAT if scheme.fp8 else _PACKED, "weights": _weights(scheme)}
+    group |= {"input_activations": _INT8_TOKENS} if scheme.int8_inputs else {}
     experts, linears = _expert_targets(declared, scheme), [n for n, own in declared.linears.items() if own == scheme]
     if scheme.fp8 and experts:
         # The engines have no kernel for FP8 experts with 16-bit activations.

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rayquant.errors import RayquantError
-from rayquant.formats import scaled_floats
+from rayquant.formats import adapter, scaled_floats
 from rayquant.formats.registry import format_of
 from rayquant.formats.tensor_files import Entry, Padding
 
 Quantization = Mapping[str, Any]
-READ_METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
+READ_METHODS = ("compressed-tensors", "gptq", "awq", "paroquant", "qqq", "fp8", "fbgemm_fp8", "mxfp4")
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", "input_global_scale", "qscale_act")
 
@@ -78,7 +78,8 @@ def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) 
             found = _floats(name, (count, rows, 32 * groups), values, take(f"{name}_scales"), None, [(1, 32)])
             weights[name] = replace(found, shape=(count, 32 * groups, rows), encoding="mxfp4-stack")
         elif layout and quantization and leaf == layout.CODES:
-            pieces = {name: piece for name in layout.TENSORS if (piece := take(f"{module}.{name}"))}
+            leaves = *layout.TENSORS, *adapter.LEAVES
+            pieces = {name: piece for name in leaves if (piece := take(f"{module}.{name}"))}
             take(*(f"{module}.{spelling}" for spelling in _ACTIVATION_SCALES))
             try:
                 shape = layout.shape({name: piece.shape for name, piece in pieces.items()}, quantization)
@@ -88,6 +89,8 @@ def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) 
     for key, entry in left.items():
         if key.endswith(("_scale_inv", ".weight_scale")):
             raise RayquantError(f"{key} is the scale of a weight that is missing, or stored in a way that is not read.")
+        if adapter.is_adapters(key) and entry.file.startswith(f"{adapter.FOLDER}/"):
+            raise RayquantError(f"its adapter is for {key.rpartition('.')[0]}, which is no packed linear; move it.")
         weights[key] = Weight({"values": entry}, entry.shape)
     return weights
 

@@ -35,6 +35,7 @@ class Output:
     """Whether transformers can load this family's experts from one linear each."""
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     expert_biases: bool = False
+    has_adapter: bool = False
 
     @property
     def is_compressed_tensors(self) -> bool:
@@ -75,6 +76,10 @@ _FLOAT_HEAD = {VLLM: ("gemma2", "gpt_oss", "qwen3_next"), SGLANG: ("gemma2", "gp
 
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit(
+        (VLLM, SGLANG, TRANSFORMERS), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")
+    ),
+    Limit((GPTQMODEL,), "it wants an adapter for a quantized head too", lambda o: o.has_adapter and o.declared.head),
     Limit((VLLM, SGLANG), "of AWQ's layouts it reads only gemm", lambda o: "awq" in o.format and o.format != "awq"),
     Limit(
         (VLLM, SGLANG),

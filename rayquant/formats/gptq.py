@@ -64,6 +64,9 @@ class Gptq:
     def scheme_of(self, module: str, config: Config) -> Scheme:
         return declared_scheme(module, config)
 
+    def rounds_inputs(self, module: str, config: Config) -> bool:
+        return False
+
     def describe(self, declared: Declaration) -> dict[str, Any]:
         if declared.fp8 or len({scheme.symmetric for scheme in declared.schemes}) > 1:
             raise RayquantError("The gptq formats cannot mix FP8 or two symmetries; use compressed-tensors.")

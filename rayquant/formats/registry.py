@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats import awq, compressed_tensors, gptq
+from rayquant.formats import awq, compressed_tensors, gptq, paroquant, qqq
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
@@ -40,6 +40,9 @@ class Format(Protocol):
     def scheme_of(self, module: str, config: Mapping[str, Any]) -> Scheme:
         """What the config declares for a packed linear."""
 
+    def rounds_inputs(self, module: str, config: Mapping[str, Any]) -> bool:
+        """Whether it declares int8 activations for it."""
+
     def describe(self, declared: Declaration) -> dict[str, Any]:
         """The `quantization_config` of config.json. Refuses what the format cannot say."""
 
@@ -54,6 +57,8 @@ FORMATS: dict[str, Format] = {
     "awq-gemv": awq.Gemv("gemv"),
     "awq-gemv-fast": awq.GemvFast("gemv_fast"),
     "llm-awq": awq.GemvFast("llm-awq", "scaled_zeros"),
+    "paroquant": paroquant.ParoQuant("gemm"),
+    "qqq": qqq,
 }
 _NAMES = {
     "gptq": {gptq.V1: "gptq", gptq.V2: "gptq-v2"},
@@ -64,7 +69,7 @@ _NAMES = {
 def format_of(config: Mapping[str, Any]) -> Format | None:
     """The reader of a `quantization_config`'s packed integers, or None if its method has none."""
     if (method := config.get("quant_method", "")) not in _NAMES:
-        return compressed_tensors if method == "compressed-tensors" else None
+        return FORMATS[method] if method in ("compressed-tensors", "paroquant", "qqq") else None
     version = (gptq if method == "gptq" else awq).version_of(config)
     if version not in _NAMES[method]:
         raise RayquantError(f"it has the {method} layout {version}, and only {', '.join(_NAMES[method])} are read.")
@@ -75,4 +80,5 @@ def blank_tensors(layout: Format, rows: int, columns: int, scheme: Scheme) -> di
     """A packed linear's tensors, with shapes and no values."""
     groups = columns // scheme.group_width(columns)
     codes, zeros = (torch.empty(rows, width, dtype=torch.uint8, device="meta") for width in (columns, groups))
-    return layout.encode(Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros), scheme)
+    weight = Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros)
+    return layout.encode(weight.in_two_levels() if scheme.two_levels and groups > 1 else weight, scheme)

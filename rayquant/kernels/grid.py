@@ -87,7 +87,8 @@ def with_codes(codes: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
     scales = grid.scale[..., 0].to(getattr(torch, scheme.scale_dtype))
     if not scales.isfinite().all():
         raise RayquantError(f"the weights are too large for {scheme.scale_dtype} scales.")
-    return Quantized(codes, scales, grid.zero[..., 0].to(torch.uint8))
+    weight = Quantized(codes, scales, grid.zero[..., 0].to(torch.uint8))
+    return weight.in_two_levels() if scheme.two_levels and scales.shape[-1] > 1 else weight
 
 
 def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:

@@ -1,8 +1,23 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from rayquant.kernels import int8
+from rayquant.kernels.rotation import Rotation
+
+_BY_ROW = ("codes", "scales", "zeros", "row_scales")
+
+
+class LowRank(NamedTuple):
+    """A correction `up @ down` of a weight."""
+
+    down: Tensor
+    """[rank, K]: LoRA's A."""
+    up: Tensor
+    """[N, rank]: LoRA's B, with its scaling applied."""
 
 
 @dataclass(frozen=True)
@@ -17,25 +32,60 @@ class Quantized:
     """uint8 [..., N, G]"""
     column_groups: Tensor | None = None
     """[K]: each column's group, in checkpoints whose groups are not runs of columns."""
+    row_scales: Tensor | None = None
+    """[..., N, 1]: with these, `scales` only lead to int8 values, which these then multiply."""
+    rotation: Rotation | None = None
+    """What the inputs of all these rows pass through first."""
+    correction: LowRank | None = None
+    """Only a whole linear has one."""
 
     @classmethod
     def joined(cls, parts: Sequence["Quantized"]) -> "Quantized":
         """The rows of `parts`, one below the other."""
-        return cls(*(torch.cat(field) for field in zip(*((p.codes, p.scales, p.zeros) for p in parts), strict=True)))
+        rows: dict[str, Any] = {name: torch.cat([vars(part)[name] for part in parts]) for name in parts[0]._by_row}
+        return replace(parts[0], **rows)
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Quantized":
         """Select along the batch and row axes."""
-        return Quantized(self.codes[index], self.scales[index], self.zeros[index], self.column_groups)
+        return replace(self, **{name: vars(self)[name][index] for name in self._by_row})
 
     def put(self, index: int, matrix: "Quantized") -> None:
         """Overwrite one matrix of the batch."""
-        self.codes[index], self.scales[index], self.zeros[index] = matrix.codes, matrix.scales, matrix.zeros
+        for name in self._by_row:
+            vars(self)[name][index] = vars(matrix)[name]
+
+    @property
+    def steps(self) -> Tensor:
+        """float32 [..., N, G]: the distance between neighbouring codes."""
+        return self.scales.float() if self.row_scales is None else self.scales * self.row_scales
+
+    def in_two_levels(self) -> "Quantized":
+        """With a scale for each row that takes its largest weight to the end of int8."""
+        groups = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
+        reach = torch.maximum(groups.amax(-1).float() - self.zeros, self.zeros - groups.amin(-1).float()).clamp_(min=1)
+        row_scales = (reach * self.scales).amax(-1, keepdim=True) / int8.LARGEST
+        return replace(self, scales=(self.scales / row_scales).half(), row_scales=row_scales)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """The plain weights that give the same outputs."""
         # Differences of codes are exact in 16 bits, so with scales in `dtype` the product is rounded only once.
-        exact = dtype if self.scales.dtype == dtype else torch.float32
+        is_one_product = self.row_scales is None and not self.rotation and not self.correction
+        exact = dtype if self.scales.dtype == dtype and is_one_product else torch.float32
         levels, scales, zeros = self.codes.to(exact), self.scales.to(exact), self.zeros.to(exact)
         if self.column_groups is not None:
-            return levels.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups]).to(dtype)
-        groups = levels.unflatten(-1, (scales.shape[-1], -1))
-        return groups.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(-2).to(dtype)
+            levels.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups])
+        else:
+            levels = levels.unflatten(-1, (scales.shape[-1], -1)).sub_(zeros[..., None]).mul_(scales[..., None])
+            levels = levels.flatten(-2)
+        if self.row_scales is not None:
+            levels.round_().clamp_(-int8.LARGEST - 1, int8.LARGEST).mul_(self.row_scales)
+        return self.completed(levels).to(dtype)
+
+    def completed(self, values: Tensor) -> Tensor:
+        """The plain weights, if the codes stood for `values`."""
+        values = self.rotation.undone(values) if self.rotation else values
+        return values.addmm(self.correction.up.float(), self.correction.down.float()) if self.correction else values
+
+    @property
+    def _by_row(self) -> list[str]:
+        return [name for name in _BY_ROW if vars(self)[name] is not None]

@@ -13,11 +13,18 @@ class Scheme:
     """The torch dtype that scales are stored in. They are rounded to it before any code is chosen."""
     fp8: bool = False
     """Whether the codes are E4M3 floats instead, with no zero point. Only plain rounding makes those."""
+    int8_inputs: bool = False
+    """Whether the kernel rounds each token of the input to 8 bits."""
+    two_levels: bool = False
+    """Whether group scales only lead to int8 weights, which a scale for each row then multiplies."""
+    rotations: int = 0
+    """The rounds of pairwise rotations that are stored for the input."""
 
     def __str__(self) -> str:
         if self.fp8:
             return "FP8 with a scale for each row"
-        return f"{self.bits} bits, group size {self.group_size}, {'symmetric' if self.symmetric else 'asymmetric'}"
+        grid = f"{self.bits} bits, group size {self.group_size}, {'symmetric' if self.symmetric else 'asymmetric'}"
+        return grid + ", 8-bit activations" * self.int8_inputs
 
     @property
     def top(self) -> int:

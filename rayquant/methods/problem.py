@@ -48,8 +48,6 @@ class Method:
     """Chooses scales [B, K] for the columns, which are folded into the layer before anything is rounded."""
     refit: Callable[[Tensor, Statistics], Tensor] | None = None
     """Moves float weights [B, N, K] toward the source's outputs: routers for good, the others before rounding."""
-    trains: bool = False
-    """Whether scales and codes are then trained against the source's outputs."""
 
     @property
     def is_pipelined(self) -> bool:

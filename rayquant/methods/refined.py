@@ -6,6 +6,7 @@ docs/methods.md has the reasons for each step, and what it is worth.
 import torch
 from torch import Tensor
 
+from rayquant.kernels import int8
 from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, damped, damping_diagonal, factorise
 from rayquant.kernels.grid import grouped
@@ -38,36 +39,49 @@ def refit(weight: Tensor, statistics: Statistics) -> Tensor:
 
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
-    """A scale for every channel, from the fixed point of each group's expected error.
+    """A scale for every channel, from the fixed point of the expected error.
 
-    With scales s, that error is `Σ_rows ‖w s‖_p² · Σ_columns d / s²`, where d is the cost of an error in a column once
-    the other columns have made up for what they can.
+    With scales s, a group's is `Σ_rows ‖w s‖_p² · Σ_columns d / s²`, where d is the cost of an error in a column once
+    the other columns have made up for what they can. Rounding the activations adds `‖x / s‖_4² · ‖W s‖²`.
     """
-    scheme, power = problem.scheme, _RANGE_POWER
-    costs = grouped(_column_costs(problem.statistics), scheme)
-    magnitudes = grouped(spread_rows(problem.weight, _SCALE_ROWS).abs(), scheme).transpose(1, 2)
+    scheme, power, weight = problem.scheme, _RANGE_POWER, spread_rows(problem.weight, _SCALE_ROWS)
+    costs, energy = _column_costs(problem.statistics), problem.statistics.energy
+    unit = costs.mean(-1, keepdim=True)
+    costs, energy = grouped(costs / unit, scheme), energy / unit
+    magnitudes = grouped(weight.abs(), scheme).transpose(1, 2)
     peaks = magnitudes.amax(-1, keepdim=True).clamp(min=1e-30)
     # Relative to each row's peak and floored, so that the powers stay within float32.
     powers = (magnitudes / peaks).clamp_(min=1e-3).pow_(power).contiguous()
-    sizes = (peaks / peaks.amax((1, 2), keepdim=True)).square().clamp(min=1e-12)
-    scales = torch.ones_like(costs)
+    largest = peaks.amax((1, 2), keepdim=True)
+    sizes, scales = (peaks / largest).square().clamp(min=1e-12), torch.ones_like(costs)
+    # The ratio of the two grids' squared steps.
+    token_share = 1.0 * (scheme.middle / int8.LARGEST) ** 2
+    column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.int8_inputs else None
     for _ in range(_SCALE_ITERATIONS):
         norms = powers @ scales[..., None] ** power
-        ranges = sizes * norms ** (2 / power)
-        gain = costs * ranges.sum(2)
-        loss = ((ranges / norms).mT @ powers)[:, :, 0] * (costs / scales**2).sum(-1, keepdim=True)
-        balanced = (tie(gain.flatten(1)) / tie(loss.flatten(1))) ** (1 / (power + 2))
+        ranges, scaled_costs = sizes * norms ** (2 / power), costs / scales**2
+        # The parts of the error's derivative that fall and that rise with each scale.
+        falling = (scaled_costs * ranges.sum(2)).flatten(1)
+        rising = (((ranges / norms).mT @ powers)[:, :, 0] * scales**power * scaled_costs.sum(-1, True)).flatten(1)
+        scales = scales.flatten(1)
+        if column_sizes is not None:
+            tokens, columns = energy / scales**2, column_sizes * scales**2
+            peak = tokens.norm(dim=-1, keepdim=True).clamp(min=1e-20)
+            falling += tokens * (tokens / peak) * columns.sum(-1, keepdim=True)
+            rising += peak * columns
+        balanced = scales * (tie(falling) / tie(rising)) ** (1 / (power + 2))
         scales = grouped(balanced.clamp(1 / _MAX_SCALE, _MAX_SCALE), scheme)
     return scales.flatten(1)
 
 
-def solve(problem: Problem, grids: int = 8, sweeps: int = 1) -> Solution:
+def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | None = None) -> Solution:
     """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
-    scheme, statistics, damping = problem.scheme, problem.statistics, shrinkage(problem.statistics)
-    energy = statistics.energy + damping_diagonal(statistics.energy, damping)
+    scheme, statistics, shares = problem.scheme, problem.statistics, shrinkage(problem.statistics)
+    shares = shares if damping is None else shares.fill_(damping)
+    energy = statistics.energy + damping_diagonal(statistics.energy, shares)
     weakest_first = _weakest_group_first(energy, scheme)
     # Each of these matrices takes the place of the one before, since one may be a gigabyte.
-    upper, fallbacks = factorise(statistics.gram, damping, weakest_first)
+    upper, fallbacks = factorise(statistics.gram, shares, weakest_first)
     upper, solver = upper.mT.flip(1, 2), ColumnSolver(problem.weight, weakest_first.flip(-1), scheme)
     if scheme.group_size == -1:
         # Over a whole row, luck averages out, and one grid is as good as the best of several.
@@ -78,17 +92,17 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1) -> Solution:
         shrinks = torch.linspace(*_SHRINK_RANGES[scheme.bits], grids).tolist()
         solver.sweep_choosing_grids(as_feedback(upper), pivots, shrinks)
     del upper
-    feedback = as_feedback(damped(statistics.gram, damping, solver.order))
+    feedback = as_feedback(damped(statistics.gram, shares, solver.order))
     for _ in range(sweeps):
         solver.sweep(feedback, revisit=True)
     return Solution(solver.result(), fallbacks)
 
 
 def _column_costs(statistics: Statistics) -> Tensor:
-    """[B, K]: the squared pivots of the Gram matrix, relative to their mean."""
+    """[B, K]: the squared pivots of the Gram matrix."""
     order = statistics.energy.argsort(dim=-1, stable=True)
     pivots = factorise(statistics.gram, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
-    return torch.empty_like(pivots).scatter_(1, order, pivots / pivots.mean(-1, keepdim=True))
+    return torch.empty_like(pivots).scatter_(1, order, pivots)
 
 
 def _weakest_group_first(energy: Tensor, scheme: Scheme) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -33,17 +34,19 @@ class TrainableWeight:
     """Each code is a rounded real number, which the gradient reaches as if there were no rounding."""
 
     def __init__(self, start: Quantized, scheme: Scheme) -> None:
-        self.scheme, self.scale, self.zero = scheme, start.scales.float()[..., None], start.zeros.float()[..., None]
+        self.start, self.scheme = start, scheme
+        self.scale, self.zero = start.steps[..., None], start.zeros.float()[..., None]
         self.codes = grouped(start.codes.float(), scheme)
         self.log_gain = torch.zeros_like(self.scale, requires_grad=True)
 
     def value(self) -> Tensor:
         levels = self.codes + (self._rounded() - self.zero - self.codes.detach())
-        return (levels * (self.scale * self.log_gain.exp())).flatten(-2)
+        return self.start.completed((levels * (self.scale * self.log_gain.exp())).flatten(-2))
 
     def stored(self) -> Quantized:
         scale = storable(self.scale * self.log_gain.detach().exp(), self.scheme)
-        return with_codes(self._rounded().flatten(-2).to(torch.uint8), Grid(scale, self.zero), self.scheme)
+        weight = with_codes(self._rounded().flatten(-2).to(torch.uint8), Grid(scale, self.zero), self.scheme)
+        return replace(weight, rotation=self.start.rotation, correction=self.start.correction)
 
     def _rounded(self) -> Tensor:
         return self.codes.detach().round().clamp_(0, self.scheme.top)

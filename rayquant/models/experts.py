@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rayquant.errors import RayquantError
+from rayquant.kernels.int8 import rounded_tokens
 from rayquant.models.patching import as_rows
 from rayquant.models.structure import Experts
 
@@ -52,6 +53,8 @@ class ExpertGroup:
     """[E, H, I]"""
     first_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    rounds_inputs: bool = False
+    """Whether each projection takes int8 activations."""
 
     @classmethod
     def from_stacks(cls, module: Any, ids: Sequence[int], read: Callable[[str], Tensor]) -> "ExpertGroup":
@@ -67,9 +70,11 @@ class ExpertGroup:
         return cls(module, ids, first, down, first_bias, down_bias)
 
     def project_first(self, index: int, inputs: Tensor) -> Tensor:
+        inputs = rounded_tokens(inputs) if self.rounds_inputs else inputs
         return linear(inputs, self.first[index], None if self.first_bias is None else self.first_bias[index])
 
     def project_down(self, index: int, inputs: Tensor) -> Tensor:
+        inputs = rounded_tokens(inputs) if self.rounds_inputs else inputs
         return linear(inputs, self.down[index], None if self.down_bias is None else self.down_bias[index])
 
     def activations(self, index: int, inputs: Tensor) -> Tensor:
@@ -102,8 +107,8 @@ class ExpertGroup:
 
     def select(self, index: int) -> "ExpertGroup":
         one = slice(index, index + 1)
-        biases = (None if bias is None else bias[one] for bias in (self.first_bias, self.down_bias))
-        return ExpertGroup(self.module, self.ids[one], self.first[one], self.down[one], *biases)
+        stacks: dict[str, Any] = {name: value[one] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, ids=self.ids[one], **stacks)
 
     def rescaled(self, input_scales: Tensor | None, down_scales: Tensor) -> "ExpertGroup":
         """In float32, for inputs divided by `input_scales` [H], and with `down_scales` [E, I] moved from up to down."""

@@ -12,6 +12,7 @@ from rayquant.formats.tensor_files import Entry
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.layer_run import Layer
 from rayquant.models.naming import Namer
+from rayquant.models.patching import round_inputs
 from rayquant.models.skeleton import Skeleton, install
 from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure, ModelNames
 from rayquant.models.tables import device_for
@@ -55,8 +56,11 @@ class WeightReader:
             return torch.cat([self.read(checkpoint, key) for key in keys]).unflatten(0, (len(ids), -1))
 
         first, down = names.projections[:-1], names.projections[-1:]
-        biases = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
-        return ExpertGroup(module, ids, stack(first, "weight"), stack(down, "weight"), *biases)
+        first_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
+        rounds_inputs = checkpoint.rounds_inputs(f"{names.module(ids[0], down[0])}.weight")
+        return ExpertGroup(
+            module, ids, stack(first, "weight"), stack(down, "weight"), first_bias, down_bias, rounds_inputs
+        )
 
     def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Some of the tensors outside the layers."""
@@ -96,6 +100,8 @@ class LoadedLayer:
             if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
                 install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
                 self._origins[name] = origin
+                if checkpoint.rounds_inputs(key):
+                    round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]))
                 revised |= (
                     before is not None and before.dtype in ("I32", "I16") and before != source.weights[key].values
                 )

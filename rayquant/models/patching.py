@@ -1,9 +1,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from torch import Tensor, nn
+
+from rayquant.kernels.int8 import rounded_tokens
 
 
 class StopForward(Exception):
@@ -36,6 +38,22 @@ def attributes_set(root: nn.Module, names: Sequence[str], value: Any) -> Iterato
     finally:
         for place, old in zip(places, before, strict=True):
             setattr(*place, old)
+
+
+def round_inputs(linear: nn.Module) -> None:
+    """Make it take int8 activations. A hook would also round what `forwards_replaced` sees of the input."""
+    if not isinstance(linear, _RoundsInputs):
+        linear.__class__ = _rounding(type(linear))  # type: ignore[arg-type]
+
+
+class _RoundsInputs(nn.Module):
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(rounded_tokens(inputs), *args, **kwargs)
+
+
+@cache
+def _rounding(kind: type) -> type:
+    return type(kind.__name__, (_RoundsInputs, kind), {})
 
 
 def as_rows(tensor: Tensor) -> Tensor:

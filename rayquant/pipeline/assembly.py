@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from rayquant.errors import RayquantError
+from rayquant.formats import adapter
 from rayquant.formats.tensor_files import Entry, read_headers
 from rayquant.models.config import without_quantization
 from rayquant.pipeline import shards
@@ -26,6 +27,7 @@ class Assembler:
         files = shards.cut_shards(layout.module_bytes, shard_bytes)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
+        self._adapter: dict[str, Entry] = {}
         self._add(layout.passed)
         self._committed: set[int | None] = set()
         self._writes: dict[str, Future[dict[str, int]]] = {}
@@ -53,11 +55,12 @@ class Assembler:
             write.result()
 
     def finish(self) -> None:
-        """Wait for the shards, and write their index and the side files."""
+        """Wait for the shards, and write their index, the adapter and the side files."""
         assert not self._waiting
         for module in self._modules:
             raise RayquantError(f"{self.work} holds {module}, which this job does not write; remove it and run again.")
         shards.write_index(self.out, {name: write.result() for name, write in self._writes.items()})
+        shards.write_adapter(self.out, self._adapter)
         for name in self.source.side_files():
             self.source.folder.copy(name, self.out)
 
@@ -67,7 +70,7 @@ class Assembler:
 
     def _add(self, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
-            self._modules.setdefault(module_of(key), {})[key] = entry
+            (self._adapter if adapter.is_adapters(key) else self._modules.setdefault(module_of(key), {}))[key] = entry
 
     def _take(self, modules: Sequence[str]) -> dict[str, shards.Pending]:
         entries: dict[str, Entry] = {}

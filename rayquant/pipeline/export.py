@@ -7,6 +7,7 @@ from threading import Event
 
 from rayquant.errors import RayquantError
 from rayquant.events import Exported
+from rayquant.formats.adapter import is_adapters
 from rayquant.formats.tensor_files import INDEX_FILE
 from rayquant.pipeline import shards
 from rayquant.pipeline.assembly import WRITERS, write_config
@@ -33,6 +34,8 @@ def export(source: Source, out: Folder, settings: ExportSettings) -> Exported:
         tensors, config, cautions = repacking.tensors(), repacking.config, repacking.layout.engine_cautions()
     with _unfinished(out, source):
         size = shards.write_index(out, _write_shards(out, tensors, settings.shard_size * 10**6))
+        if settings.format != "dense":
+            shards.write_adapter(out, {key: entry for key, entry in source.entries.items() if is_adapters(key)})
         for name in source.side_files():
             source.folder.copy(name, out)
         write_config(out, source, config)

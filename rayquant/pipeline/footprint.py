@@ -8,7 +8,7 @@ import torch
 from rayquant.actors.check_tasks import POSITIONS
 from rayquant.actors.routing_tasks import PRIOR_TOKENS
 from rayquant.blueprint import Plan
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.models.structure import Experts, LayerStructure, Site
 from rayquant.pipeline.sizing import LANE_VALUES, cut_lanes, kept_values
 
@@ -18,6 +18,7 @@ _BASE_BYTES = {"cpu": 550 << 20, "cuda": 1 << 30}
 _FRAGMENTATION, _RETAINED_BYTES = 1.15, 2 << 30
 # Float32 copies of its Gram matrix and of its weights that a solve holds at once.
 _SOLVER_COPIES = {"rtn": (0, 4), "awq": (2, 4), "gptq": (3, 6), "refined": (3, 7), "tuned": (3, 12)}
+_SOLVER_COPIES |= {"qqq": _SOLVER_COPIES["refined"], "paroquant": (5, 9)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _Layer:
         self.plan, self.index, self.recipe, self.execution = plan, index, plan.recipe, plan.execution
         self.structure: LayerStructure = plan.layers[index]
         self.value: int = getattr(torch, plan.execution.compute_dtype).itemsize
-        self.method = METHODS[plan.recipe.method]
+        self.method = method_of(plan.recipe)
         self.streams = {"nothing": 0, "both": 2}.get(self.method.calibrates_on, 1)
         self.tokens, self.lanes = (
             sum(shard.tokens for shard in self.execution.shards),

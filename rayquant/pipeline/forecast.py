@@ -23,7 +23,7 @@ _ROUNDING_COPIES = 4
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
     plan, layout = planner.plan(cluster), planner.layout
     needs, shares = _footprint(planner, plan, cluster), tuple(_shares(planner))
-    size, store = layout.module_bytes.total(), sum(node.store_bytes for node in cluster.nodes)
+    size, store = layout.output_bytes, sum(node.store_bytes for node in cluster.nodes)
     packed = sum(layout.module_bytes[module] for module in planner.scope.quantized)
     quantized = sum(
         planner.scope.candidates[m].rows * planner.scope.candidates[m].columns for m in planner.scope.quantized
@@ -66,7 +66,7 @@ def shortfalls(
                 "lower --memory-budget or --workers."
             )
             break
-    wanted = {out: planner.layout.module_bytes.total(), work: _work_bytes(planner, needs, saves=0)}
+    wanted = {out: planner.layout.output_bytes, work: _work_bytes(planner, needs, saves=0)}
     if out and work and work.is_within(out):
         wanted = {out: sum(wanted.values())}
     for folder, size in wanted.items():
@@ -88,9 +88,7 @@ def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
 
 def _work_bytes(planner: Planner, needs: Footprint, saves: int = _SAVES) -> int:
     layout = planner.layout
-    return (
-        layout.module_bytes.total() - sum(entry.nbytes for entry in layout.passed.values()) + saves * needs.save_bytes
-    )
+    return layout.output_bytes - sum(entry.nbytes for entry in layout.passed.values()) + saves * needs.save_bytes
 
 
 def _shares(planner: Planner) -> Iterator[Share]:

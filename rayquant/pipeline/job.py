@@ -12,7 +12,7 @@ from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
 from rayquant.events import Event, Listener, Notice, Report, Stage, Started, Summary
 from rayquant.formats.tensor_files import read_model_headers
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.pipeline.assembly import Assembler, write_config
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.forecast import shortfalls
@@ -88,7 +88,7 @@ class Job:
 
     @contextmanager
     def _reporting(self, pool: Pool) -> Iterator[Progress]:
-        is_pipelined = METHODS[self.settings.method].is_pipelined
+        is_pipelined = method_of(self.settings).is_pipelined
         progress = Progress(self.out, self.settings.method, self.planner.layer_weights(), is_pipelined)
 
         def listener(event: Event) -> None:

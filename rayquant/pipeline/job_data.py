@@ -10,7 +10,7 @@ import numpy as np
 from rayquant.actors import sampling_task
 from rayquant.calibration.rows import Row, Rows, Sampling, digest, read_rows
 from rayquant.events import Stage
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.pipeline.dispatch import Dispatcher
 from rayquant.pipeline.model_facts import ModelFacts, vocabulary_of
 from rayquant.pipeline.source import Source
@@ -46,7 +46,7 @@ class JobData:
 
     @classmethod
     def read(cls, settings: Settings, source: Source, facts: ModelFacts) -> "JobData":
-        vocabulary, method, cautions = vocabulary_of(source), METHODS[settings.method], list[str]()
+        vocabulary, method, cautions = vocabulary_of(source), method_of(settings), list[str]()
         needs_data, rows, origin = method.calibrates_on != "nothing", Rows([], []), "not used for calibration"
         tokens = _wanted_tokens(settings, facts)
         if settings.calibration:
@@ -69,7 +69,7 @@ class JobData:
             caution = "With no data the result is not checked against the source; pass --eval-text FILE for that."
             return cls(rows, [], "", cautions=(caution,))
         added = settings.added_tokens or 0
-        if settings.added_tokens is None and method.trains and source.has_tokenizer:
+        if settings.added_tokens is None and settings.method == "tuned" and source.has_tokenizer:
             added = min(sum(map(len, rows.calibration)), _MOST_ADDED_TOKENS)
         draws = _added_draws(rows.calibration, added, vocabulary.row_length(None, _ADDED_LENGTH))
         return cls(rows, draws, origin, cautions=tuple(cautions))

@@ -12,7 +12,7 @@ from rayquant.blueprint import Plan
 from rayquant.calibration.rows import Rows
 from rayquant.errors import RayquantError
 from rayquant.events import LayerDone, Notice, Stage
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.pipeline.comparison import compare_layer, compare_logits
 from rayquant.pipeline.dispatch import Dispatcher, supervised
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
@@ -42,7 +42,7 @@ class LayerLoop:
         for layer in range(len(self.commits), self.end):
             streams = self._fitted_to_pool(tasks, streams)
             converted = tasks.start(convert(tasks, layer, self.conversions.get(layer, ())))
-            solved, streams = await LayerSteps(tasks, self.plan, METHODS[self.settings.method], layer).begin(streams)
+            solved, streams = await LayerSteps(tasks, self.plan, method_of(self.settings), layer).begin(streams)
             previous = under_way[-1] if under_way else None
             under_way.append(tasks.start(self._commit(tasks, layer, converted, solved, streams, previous)))
             # A layer for each actor, and one to spare, bounds the activations and statistics that are held.
@@ -73,7 +73,7 @@ class LayerLoop:
             except DamagedSave:
                 tasks.listener(Notice(f"The activations saved before layer {save.next_layer} are damaged."))
                 self.work.drop_saves(after=save.next_layer - 1)
-        needed, shards = METHODS[self.settings.method].calibrates_on, self.plan.execution.shards
+        needed, shards = method_of(self.settings).calibrates_on, self.plan.execution.shards
         streams = Streams.embedded(tasks, self._lanes, shards, rows.calibration, needed)
         return 0, streams, Streams.embedded(tasks, check_lanes, check_shards, rows.checks)
 

@@ -79,6 +79,15 @@ class Layout:
             sizes[module] += self._value_bytes * candidate.rows * (candidate.experts in biased)
         return sizes
 
+    @property
+    def adapter_bytes(self) -> int:
+        linears = (one for one in map(self.scope.candidates.__getitem__, self.scope.quantized) if one.layer is not None)
+        return int(self._value_bytes * self.settings.adapter_rank * sum(one.rows + one.columns for one in linears))
+
+    @cached_property
+    def output_bytes(self) -> int:
+        return self.module_bytes.total() + self.adapter_bytes
+
     @cached_property
     def declaration(self) -> Declaration:
         candidates, linears, experts = self.scope.candidates, dict[str, Scheme](), {}
@@ -116,6 +125,7 @@ class Layout:
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
+            has_adapter=bool(self.settings.adapter_rank),
             float_linears=any(layer.skipped for layer in facts.layers)
             or any(self.scope.candidates[module].layer is not None for module in self.scope.kept),
         )

@@ -172,7 +172,7 @@ def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
     """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
     facts = ModelFacts.of(source)
     prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
-    if not ("gptq" in format_name or "awq" in format_name) or not any(
+    if format_name.startswith(("compressed-tensors", "dense")) or not any(
         name == prefix + key for name, key in facts.names.outer.items() if name != head.name
     ):
         return source, facts

@@ -50,6 +50,7 @@ class Planner:
             ends={end.name: scheme for end, scheme in self.scope.end_schemes.items() if settings.rounding},
             starved_experts=settings.starved_experts,
             calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
+            adapter_rank=settings.adapter_rank,
         )
         execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
         return Plan(recipe, execution, facts.dtype, self.scope.layers, facts.names, self.quantization_config)
@@ -91,6 +92,8 @@ class Planner:
         if not self.settings.rounding:
             return
         yield from self.layout.engine_cautions()
+        if self.settings.adapter_rank:
+            yield "The adapter goes to the folder adapter. Engines apply it only when they are told to."
         sizes, smaller = self.tensor_parallel_sizes(), (g for g in (64, 32) if g < self.scope.scheme.group_size)
         if better := [
             f"{g} would allow {ranks[-1]}" for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes

@@ -24,7 +24,8 @@ def load(source: Source, settings: LoadSettings) -> Any:
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     config = load_config(source.folder, source.config, source.trusted)
     dtype = getattr(torch, settings.dtype or model_dtype(source, config))
-    adapters = read_adapter(Folder.at(settings.adapter), device, dtype) if settings.adapter else {}
+    folder = Folder.at(settings.adapter) if settings.adapter else source.adapter
+    adapters = read_adapter(folder, device, dtype) if folder else {}
     with torch.no_grad():
         model = load_model(Skeleton(config, dtype, device), checkpoint_of(source), adapters)
     if source.folder.has("generation_config.json"):

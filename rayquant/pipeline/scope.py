@@ -13,7 +13,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.declaration import fused_name
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import METHODS, method_of
 from rayquant.models.structure import LayerStructure, Site
 from rayquant.pipeline.model_facts import Candidate, End, ModelFacts
 from rayquant.rules import Rule
@@ -39,12 +39,21 @@ class Scope:
         chosen = {module: rule for module, rule in rules.items() if not rule.keep}
         if not chosen:
             raise RayquantError("The rules leave nothing to quantize.")
-        chosen |= self._end_rules()
+        chosen |= (ends := self._end_rules())
         group_size = self._group_size(settings.group_size, [m for m, rule in chosen.items() if not rule.group_size])
         scale_dtype, is_fp8 = FORMATS[settings.format].scale_dtype(facts.dtype), settings.format == FP8_FORMAT
-        self.scheme = Scheme(settings.bits, group_size, not settings.asymmetric, scale_dtype, is_fp8)
+        self.scheme = replace(
+            Scheme(settings.bits, group_size, not settings.asymmetric, scale_dtype, is_fp8),
+            int8_inputs="qqq" in (settings.method, settings.format),
+            two_levels=settings.format == "qqq",
+            rotations=settings.krot if settings.format == "paroquant" else 0,
+        )
         treat = cache(self._treatment)
         self.quantized = {module: treat(rule, self.candidates[module].layer is None) for module, rule in chosen.items()}
+        if self.scheme.int8_inputs:
+            # vLLM has no W4A8 kernel for routed experts.
+            experts = (module for module in chosen if self.candidates[module].experts and settings.format != "qqq")
+            self.quantized |= {module: _weight_only(self.quantized[module]) for module in (*ends, *experts)}
         self._check_shapes()
         self._check_fused("The rules treat")
 
@@ -98,14 +107,17 @@ class Scope:
     def _treatment(self, rule: Rule, is_extra: bool) -> Treatment:
         settings = self.settings
         own = settings.model_dump(include=set(Rule.model_fields)) | rule.model_dump(exclude_none=True)
-        if own["method"] not in _SUPPLIES.get(METHODS[settings.method].calibrates_on, METHODS):
+        if own["method"] not in _SUPPLIES.get(method_of(settings).calibrates_on, METHODS):
             raise RayquantError(
                 f"The rule for {rule.match} needs statistics that a {settings.method} job does not take; "
                 f"make {rule.method} the job's method, and give the other modules a rule."
             )
         grid = {"bits": own["bits"], "group_size": rule.group_size or self.scheme.group_size}
         scheme = replace(self.scheme, **grid, symmetric=not own["asymmetric"])
-        return Treatment("rtn" if is_extra else own["method"], scheme, own["clip"], own["weight_term"])
+        method = "rtn" if is_extra else own["method"]
+        trains = method == settings.method and (settings.train or method == "tuned")
+        treatment = Treatment(method, scheme, own["clip"], own["weight_term"], trains)
+        return treatment if scheme.bits == 4 and scheme.symmetric else _weight_only(treatment)
 
     def _group_size(self, asked: int | None, modules: list[str]) -> int:
         """`asked` if it fits each module on each rank, or by default the largest that does."""
@@ -163,6 +175,10 @@ class StoredScope(Scope):
         self.scheme = Counter(schemes.values()).most_common(1)[0][0]
         self._check_shapes()
         self._check_fused("The checkpoint treats")
+
+
+def _weight_only(treatment: Treatment) -> Treatment:
+    return replace(treatment, scheme=replace(treatment.scheme, int8_inputs=False))
 
 
 def _columns_on_rank(candidate: Candidate, ranks: int) -> int:

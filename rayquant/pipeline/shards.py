@@ -11,6 +11,7 @@ import torch
 from pyarrow import NativeFile
 
 from rayquant.errors import RayquantError
+from rayquant.formats import adapter
 from rayquant.formats.checkpoint import torch_dtype
 from rayquant.formats.tensor_files import COPY_BYTES, INDEX_FILE, Entry, Shaped, encode_header
 from rayquant.storage import PARTIAL_SUFFIX, Folder
@@ -89,9 +90,17 @@ def write_index(out: Folder, shards: Mapping[str, Mapping[str, int]]) -> int:
     return size
 
 
+def write_adapter(out: Folder, entries: Mapping[str, Entry]) -> None:
+    """If there are any `entries`, which are named as leaves of their modules."""
+    if ranks := {key.rpartition(".")[0]: e.shape[0] for key, e in entries.items() if key.endswith(adapter.DOWN)}:
+        tensors = {adapter.peft_key(key): copied(key, entries[key], is_checked=True) for key in sorted(entries)}
+        write_shard(out / adapter.FOLDER, adapter.WEIGHTS_FILE, tensors, Event())
+        write_json(out / adapter.FOLDER, adapter.CONFIG_FILE, adapter.describe(ranks))
+
+
 def remove_shards(out: Folder) -> None:
     for name in out.names():
-        if name.endswith(PARTIAL_SUFFIX) or _SHARD_NAME.fullmatch(name):
+        if name.endswith(PARTIAL_SUFFIX) or _SHARD_NAME.fullmatch(name) or name == adapter.FOLDER:
             out.remove(name)
 
 

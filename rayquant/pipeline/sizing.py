@@ -8,7 +8,7 @@ import torch
 
 from rayquant.blueprint import Execution, Hardware, Recipe, Shard
 from rayquant.errors import RayquantError
-from rayquant.methods.registry import METHODS
+from rayquant.methods.registry import method_of
 from rayquant.models.structure import Experts, LayerStructure
 from rayquant.pipeline.model_facts import ModelFacts
 from rayquant.settings import ClusterSettings
@@ -35,7 +35,7 @@ def plan_execution(
     recipe: Recipe | None = None,
 ) -> Execution:
     budget, dtype = memory_budget(settings, hardware), compute_dtype(hardware, facts.dtype)
-    method = METHODS[recipe.method] if recipe else None
+    method = method_of(recipe) if recipe else None
     streams = 2 if not method or method.calibrates_on == "both" else 1
     value_bytes, tokens = streams * dtype.itemsize, sum(row_lengths)
     resident_tokens = max(1, budget // 3 // (value_bytes * max(map(kept_values, facts.layers))))
@@ -44,9 +44,7 @@ def plan_execution(
     # A shard has enough tokens to be worth its Gram matrices.
     widest = max(site.columns for layer in facts.layers for site in layer.sites)
     shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS, widest // 2), resident_tokens, lane_tokens)
-    held_out = (
-        _held_out_rows(row_lengths, shard_tokens) if method and recipe and method.trains and recipe.rounding else 0
-    )
+    held_out = _held_out_rows(row_lengths, shard_tokens) if recipe and recipe.trains else 0
     shards = cut_shards(row_lengths[: len(row_lengths) - held_out], batch_tokens, shard_tokens)
     if held_out:
         batches = tuple((row,) for row in range(len(row_lengths) - held_out, len(row_lengths)))

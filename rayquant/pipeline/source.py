@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rayquant.errors import RayquantError, first_line
+from rayquant.formats import adapter
 from rayquant.formats.tensor_files import Entry, Padding, encode_header, read_json, read_model_headers
 from rayquant.storage import Folder
 
@@ -48,6 +49,7 @@ class Source:
         if not folder.has(""):
             folder, revision = _on_hub(str(folder if folder.service else model), download)
         config, entries = read_json(folder, "config.json"), read_model_headers(folder)
+        entries |= adapter.own_entries(folder) if config.get("quantization_config") else {}
         fingerprints = {"config.json": _digest(json.dumps(config, sort_keys=True).encode())}
         by_file: dict[str, dict[str, Entry]] = {}
         for key, entry in entries.items():
@@ -61,6 +63,12 @@ class Source:
         nested = self.config.get("text_config") or {}
         found: dict[str, Any] | None = self.config.get("quantization_config") or nested.get("quantization_config")
         return found
+
+    @property
+    def adapter(self) -> Folder | None:
+        """The folder of the adapter that is part of it."""
+        has_one = f"{adapter.FOLDER}/{adapter.WEIGHTS_FILE}" in self.fingerprints
+        return self.folder / adapter.FOLDER if has_one else None
 
     @property
     def has_tokenizer(self) -> bool:

@@ -1,21 +1,14 @@
 """The one linear for all formats."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.quantized import LowRank
 from rayquant.runtime.weights import PackedWeight
-
-
-class LowRank(NamedTuple):
-    """A correction `up @ down` of a weight."""
-
-    down: Tensor
-    """[rank, K]: LoRA's A."""
-    up: Tensor
-    """[N, rank]: LoRA's B, with its scaling applied."""
 
 
 class PackedLinear(nn.Module):
@@ -24,10 +17,16 @@ class PackedLinear(nn.Module):
     like: Tensor
 
     def __init__(
-        self, packed: PackedWeight, dtype: torch.dtype, bias: Tensor | None = None, adapter: LowRank | None = None
+        self,
+        packed: PackedWeight,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        adapter: LowRank | None = None,
+        rounds_inputs: bool = False,
     ) -> None:
         super().__init__()
         self.packed, self.out_features, self.in_features = packed, packed.rows, packed.columns
+        self.rounds_inputs = rounds_inputs
         # Empty, and there so that casting the model changes the dtype of `weight`.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=packed.words.device), persistent=False)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -38,6 +37,7 @@ class PackedLinear(nn.Module):
     def weight(self) -> Tensor:
         """Decoded anew on each use, for the few families that read a linear's weight instead of calling it."""
         weight = self.packed.decoded(slice(0, self.out_features), self.like.dtype)
+        weight = self.packed.rotation.undone(weight) if self.packed.rotation else weight
         return weight if self.lora_A is None or self.lora_B is None else weight + self.lora_B @ self.lora_A
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -45,8 +45,10 @@ class PackedLinear(nn.Module):
 
     def project(self, inputs: Tensor, rows: slice) -> Tensor:
         flat = inputs.reshape(-1, self.in_features)
-        needs_gradient = flat.requires_grad and torch.is_grad_enabled()
-        outputs = _Product.apply(flat, self.packed, rows) if needs_gradient else self.packed.product(flat, rows)
+        taken = rounded_tokens(flat) if self.rounds_inputs else flat
+        taken = self.packed.rotation(taken) if self.packed.rotation else taken
+        needs_gradient = taken.requires_grad and torch.is_grad_enabled()
+        outputs = _Product.apply(taken, self.packed, rows) if needs_gradient else self.packed.product(taken, rows)
         if (bias := self.bias) is not None:
             outputs = outputs + bias[rows].to(flat.dtype)
         if self.lora_A is not None and self.lora_B is not None:

@@ -10,13 +10,14 @@ from rayquant.errors import RayquantError
 from rayquant.formats import scaled_floats
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.registry import format_of
+from rayquant.kernels.quantized import LowRank
 from rayquant.models.experts import find_experts
 from rayquant.models.loading import WeightReader
 from rayquant.models.naming import Namer
 from rayquant.models.skeleton import Skeleton, install
 from rayquant.models.structure import Experts, LayerNames, LayerStructure
 from rayquant.runtime.experts import install_experts
-from rayquant.runtime.linear import LowRank, PackedLinear
+from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import FloatWeight, PackedWeight, integer_weight
 
 
@@ -60,7 +61,7 @@ class _Loader:
                     key.removesuffix(".weight"), prefix + name, (module.out_features, module.in_features)
                 )
                 if name in linears:
-                    root.set_submodule(name, self._linear(linears[name], module.bias, adapter))
+                    root.set_submodule(name, self._linear(key, linears[name], module.bias, adapter))
                 elif adapter:
                     module.weight = nn.Parameter(module.weight + adapter.up @ adapter.down, requires_grad=False)
 
@@ -79,7 +80,7 @@ class _Loader:
             bias = self.reader.read(checkpoint, f"{name}.bias") if f"{name}.bias" in checkpoint.weights else None
             adapter = self._adapter(name, name, shape)
             if packed := self._packed(key):
-                return self._linear(packed, bias, adapter)
+                return self._linear(key, packed, bias, adapter)
             weight, dense = self.reader.read(checkpoint, key), nn.Linear(shape[1], shape[0], bias is not None, "meta")
             weight = weight + adapter.up @ adapter.down if adapter else weight
             install(dense, {"weight": weight} | ({} if bias is None else {"bias": bias}))
@@ -109,8 +110,10 @@ class _Loader:
         codes = checkpoint.read_packed(key.removesuffix(".weight"), device)
         return integer_weight(codes, layout.bits_of(weight.values.shape, codes.codes.shape[1]), self.skeleton.dtype)
 
-    def _linear(self, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None) -> PackedLinear:
-        return PackedLinear(packed, self.skeleton.dtype, bias, adapter)
+    def _linear(
+        self, key: str, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None
+    ) -> PackedLinear:
+        return PackedLinear(packed, self.skeleton.dtype, bias, adapter, self.checkpoint.rounds_inputs(key))
 
     def _adapter(self, on_disk: str, in_memory: str, shape: tuple[int, ...]) -> LowRank | None:
         adapter = self.unused.pop(on_disk, None) or self.unused.pop(in_memory, None)

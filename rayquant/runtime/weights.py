@@ -10,6 +10,7 @@ from torch.nn.functional import linear, pad
 from rayquant.formats import scaled_floats
 from rayquant.kernels import int4, packing
 from rayquant.kernels.quantized import Quantized
+from rayquant.runtime.rotation import InputRotation
 
 _CHUNK_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 26}
 # Past this many tokens it is quicker to decode the weights for an ordinary product.
@@ -22,6 +23,8 @@ class PackedWeight(nn.Module):
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
         self.rows, self.columns = rows, columns
+        self.rotation: InputRotation | None = None
+        """What inputs must pass through before `product`."""
 
     def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
@@ -43,6 +46,7 @@ class IntegerWeight(PackedWeight):
     scales: Tensor
     zeros: Tensor
     column_groups: Tensor | None
+    row_scales: Tensor | None
 
     def __init__(self, weight: Quantized, bits: int) -> None:
         super().__init__(*weight.codes.shape)
@@ -51,12 +55,14 @@ class IntegerWeight(PackedWeight):
         self.register_buffer("scales", weight.scales.contiguous())
         self.register_buffer("zeros", weight.zeros.contiguous())
         self.register_buffer("column_groups", weight.column_groups)
+        self.register_buffer("row_scales", weight.row_scales)
 
     def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
         if rows.start == rows.stop:
             return self.words.new_empty(0, self.columns, dtype=dtype)
         codes = packing.unpack(self.words[rows], self.bits, self.columns)
-        return Quantized(codes, self.scales[rows], self.zeros[rows], self.column_groups).dequantize(dtype)
+        row_scales = None if self.row_scales is None else self.row_scales[rows]
+        return Quantized(codes, self.scales[rows], self.zeros[rows], self.column_groups, row_scales).dequantize(dtype)
 
 
 class Int4Weight(PackedWeight):
@@ -121,9 +127,10 @@ def integer_weight(weight: Quantized, bits: int, dtype: torch.dtype) -> PackedWe
     """On torch's kernel if that can take it."""
     width = weight.codes.shape[1] // weight.scales.shape[1]
     group_size = int4.group_size_for(width, dtype, weight.codes.device)
-    if bits == 4 and group_size and weight.column_groups is None:
-        return Int4Weight(weight, group_size, dtype)
-    return IntegerWeight(weight, bits)
+    is_plain = bits == 4 and weight.column_groups is None and weight.row_scales is None
+    packed = Int4Weight(weight, group_size, dtype) if is_plain and group_size else IntegerWeight(weight, bits)
+    packed.rotation = InputRotation(weight.rotation) if weight.rotation else None
+    return packed
 
 
 def whole_blocks(rows: slice, size: int) -> tuple[slice, slice]:

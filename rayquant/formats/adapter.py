@@ -1,0 +1,60 @@
+"""PEFT's files for a LoRA adapter. One in a checkpoint's `adapter` folder counts as part of its linears."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rayquant.errors import RayquantError
+from rayquant.formats.tensor_files import Entry, read_header, read_json
+from rayquant.storage import Folder
+
+FOLDER, CONFIG_FILE, WEIGHTS_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"
+DOWN, UP = LEAVES = ("lora_A", "lora_B")
+_PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.(lora_[AB])\.weight")
+
+
+def peft_key(key: str) -> str:
+    return f"base_model.model.{key}.weight"
+
+
+def is_adapters(key: str) -> bool:
+    return key.endswith((f".{DOWN}", f".{UP}"))
+
+
+def describe(ranks: Mapping[str, int]) -> dict[str, Any]:
+    """From each module's rank. Loaders differ in whether they multiply by `lora_alpha / r`, so that is 1."""
+    rank, targets = max(ranks.values()), sorted({module.rpartition(".")[2] for module in ranks})
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    others = {module: own for module, own in ranks.items() if own != rank}
+    return config | ({"rank_pattern": others, "alpha_pattern": others} if others else {})
+
+
+def read_pairs(folder: Folder) -> dict[str, tuple[Entry, Entry, float]]:
+    """By module: A, B, and what their product is multiplied by. Anything but plain pairs of matrices is refused."""
+    config, entries, pairs = read_json(folder, CONFIG_FILE), read_header(folder, WEIGHTS_FILE), {}
+    if config.get("peft_type") != "LORA" or config.get("use_dora"):
+        raise RayquantError(f"{folder} is not a plain LoRA adapter.")
+    for key in entries:
+        module = match[1] if (match := _PEFT_KEY.fullmatch(key)) else ""
+        down, up = (entries.get(peft_key(f"{module}.{leaf}")) for leaf in LEAVES)
+        if not (down and up and len(down.shape) == len(up.shape) == 2 and 0 < down.shape[0] == up.shape[1]):
+            raise RayquantError(f"{folder / WEIGHTS_FILE} holds {key}, which is not one of a pair of LoRA matrices.")
+        patterns = (config.get("alpha_pattern") or {}).items()
+        own = (alpha for name, alpha in patterns if re.fullmatch(rf"(.*\.)?({name})", module))
+        divisor = down.shape[0] ** (0.5 if config.get("use_rslora") else 1)
+        pairs[module] = down, up, next(own, config.get("lora_alpha", 8)) / divisor
+    return pairs
+
+
+def own_entries(checkpoint: Folder) -> dict[str, Entry]:
+    """The tensors of the checkpoint's own adapter, as leaves of their modules."""
+    if not checkpoint.has(file := f"{FOLDER}/{WEIGHTS_FILE}"):
+        return {}
+    entries = {}
+    for module, (*pair, scaling) in read_pairs(checkpoint / FOLDER).items():
+        if scaling != 1:
+            raise RayquantError(f"The adapter in {checkpoint / FOLDER} has a lora_alpha other than its rank; move it.")
+        for leaf, entry in zip(LEAVES, pair, strict=True):
+            entries[f"{module}.{leaf}"] = replace(entry, folder=checkpoint, file=file)
+    return entries

@@ -1,0 +1,69 @@
+"""ParoQuant's transform of a linear's input: channel scales, then rounds of rotations of pairs within each group."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_CHUNK_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rotation:
+    pairs: Tensor
+    """int16 [rounds, K]: for each round and group, a permutation of the group's channels. Neighbours form a pair."""
+    angles: Tensor
+    """[rounds, K / 2]"""
+    scales: Tensor
+    """[K]: what the inputs are multiplied by."""
+    width: int
+    """Of a group."""
+
+    @classmethod
+    def identity(cls, rounds: int, columns: int, width: int) -> "Rotation":
+        pairs = (torch.arange(columns) % width).to(torch.int16).repeat(rounds, 1)
+        return cls(pairs, torch.zeros(rounds, columns // 2).half(), torch.ones(columns).half(), width)
+
+    @property
+    def is_identity(self) -> bool:
+        return not self.angles.any() and bool((self.scales == 1).all())
+
+    def by_channel(self) -> tuple[Tensor, Tensor]:
+        """[rounds, K] each: a channel's partner, and the angle by which it turns toward that."""
+        channels = torch.arange(self.pairs.shape[1], device=self.pairs.device)
+        members = self.pairs + channels // self.width * self.width
+        places, angles = members.argsort(-1), self.angles.float()
+        return members.gather(1, places ^ 1), torch.stack([angles, -angles], -1).flatten(1).gather(1, places)
+
+    def turns(self) -> Tensor:
+        """float32 [G, width, width]: the orthogonal matrix by which the rounds multiply each group of a row."""
+        basis = torch.eye(self.width, device=self.pairs.device).repeat(1, len(self.scales) // self.width)
+        return rotate(basis, None, *self.by_channel()).unflatten(1, (-1, self.width)).transpose(0, 1)
+
+    def for_inputs(self) -> Tensor:
+        """The blocks that inputs are multiplied by."""
+        return self.scales.view(-1, self.width, 1) * self.turns()
+
+    def for_weights(self) -> Tensor:
+        """The blocks that weights are multiplied by, so that their products with the inputs stay the same."""
+        return self.turns() / self.scales.view(-1, self.width, 1)
+
+    def undone(self, weight: Tensor) -> Tensor:
+        """The weights that give the same outputs from plain inputs."""
+        return times_blocks(weight, self.for_inputs().mT)
+
+
+def rotate(values: Tensor, scales: Tensor | None, partners: Tensor, angles: Tensor) -> Tensor:
+    """[tokens, K] times `scales`, and then through the rounds that `Rotation.by_channel` gives, in float32."""
+    turned = values.float() if scales is None else values.float() * scales
+    for partner, cosine, sine in zip(partners, angles.cos(), angles.sin(), strict=True):
+        turned = torch.addcmul(turned * cosine, turned.index_select(1, partner), sine)
+    return turned.to(values.dtype)
+
+
+def times_blocks(values: Tensor, blocks: Tensor) -> Tensor:
+    """[..., K] times a block-diagonal matrix. In float64, since float32 products may be taken at 16-bit precision."""
+    rows = values.reshape(-1, *blocks.shape[:2])
+    chunks = rows.split(max(1, _CHUNK_VALUES // values.shape[-1]))
+    products = [(chunk.double().transpose(0, 1) @ blocks.double()).transpose(0, 1).to(values.dtype) for chunk in chunks]
+    return torch.cat(products).reshape(values.shape)
