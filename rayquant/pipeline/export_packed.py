@@ -65,7 +65,7 @@ class Repacking:
                 f"The groups of {module} are in activation order, which only the dense format can take."
             )
         if weight.rotation or scheme.int8_inputs:
-            raise RayquantError(f"{module} rotates or rounds its inputs, which the {self.name} format would not do.")
+            raise RayquantError(f"{module} rotates or rounds its activations, which {self.name} would not do.")
         is_centred = bool((weight.zeros == scheme.middle).all())
         fits = weight.scales.shape[1] * scheme.group_width(columns) == columns and (is_centred or not scheme.symmetric)
         if not fits or reader.bits_of(self.checkpoint.weights[f"{module}.weight"].values.shape, columns) != scheme.bits:
