@@ -14,7 +14,7 @@ from rayquant.kernels.quantized import LowRank
 # Rounding errors have a flat spectrum, so the iteration carries spare directions.
 _SPARE_FACTOR, _ITERATIONS = 3, 6
 # Without it the correction fits the calibration tokens, and gains less on others.
-_DAMPING = 0.2
+_DAMPING = 0.3
 
 
 def correction(error: Tensor, gram: Tensor, rank: int, dtype: torch.dtype) -> LowRank:

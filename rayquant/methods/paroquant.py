@@ -18,7 +18,7 @@ from rayquant.methods.problem import Problem, Solution
 from rayquant.methods.sampling import spread_rows
 
 _STEPS, _ROWS_PER_STEP, _MOST_ROWS = 40, 256, 4096
-_ANGLE_RATE, _SCALE_RATE, _MAX_SCALE = 0.08, 0.04, 32.0
+_ANGLE_RATE, _SCALE_RATE, _MAX_SCALE = 0.12, 0.04, 32.0
 # Covers the rounding of the rotated matrix, whose shrinkage is already in it.
 _FINAL_DAMPING = 1e-3
 
@@ -55,15 +55,15 @@ def _fit(problem: Problem, costs: Tensor) -> Rotation:
     rows = rows / rows.square().mean((1, 2), keepdim=True).sqrt().clamp(min=1e-30) + 1e-4
     pairs = _butterflies(scheme.rotations, len(rows), scheme.group_size, random).to(rows.device)
     # The best scales for rotations that mix a group completely, which is where the angles start.
-    start = (rows.square().mean(1) / costs.diagonal(dim1=1, dim2=2)).log().float() * 0.25
+    start = (rows.square().mean(1) / costs.diagonal(dim1=1, dim2=2)).log().float() / 4
     log_scales = (start - start.mean(-1, keepdim=True)).flatten().requires_grad_()
-    angles = rows.new_full((len(pairs), pairs.shape[1] // 2), math.pi / 4 * 1.0, requires_grad=True)
+    angles = rows.new_full((len(pairs), pairs.shape[1] // 2), math.pi / 4, requires_grad=True)
 
     def current() -> Rotation:
         return Rotation(pairs, angles, log_scales.exp().clamp(1 / _MAX_SCALE, _MAX_SCALE), scheme.group_size)
 
     optimizer = torch.optim.Adam([{"params": [angles], "lr": _ANGLE_RATE}, {"params": [log_scales], "lr": _SCALE_RATE}])
-    decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / max(1, _STEPS))
+    decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / _STEPS)
     for _ in range(_STEPS):
         sample = torch.randperm(rows.shape[1], generator=random)[:_ROWS_PER_STEP].to(rows.device)
         with torch.enable_grad():

@@ -55,7 +55,7 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     largest = peaks.amax((1, 2), keepdim=True)
     sizes, scales = (peaks / largest).square().clamp(min=1e-12), torch.ones_like(costs)
     # The ratio of the two grids' squared steps.
-    token_share = 1.0 * (scheme.middle / int8.LARGEST) ** 2
+    token_share = (scheme.middle / int8.LARGEST) ** 2
     column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.int8_inputs else None
     for _ in range(_SCALE_ITERATIONS):
         norms = powers @ scales[..., None] ** power
