@@ -4,7 +4,7 @@ import pytest
 import torch
 from outputs import read_fields
 
-from rayquant.kernels import packing
+from rayquant.kernels import packing, triangular
 from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, factorise
 from rayquant.kernels.grid import covering_grid, grouped
@@ -119,3 +119,16 @@ def test_damping_rises_for_the_matrices_that_need_it_and_says_so():
     assert factor.fallbacks == ["", "more damping: 0.01", "plain rounding: no damping gave a factorisation"]
     assert torch.allclose(factor.lower[1] @ factor.lower[1].T, singular + 0.015 * torch.eye(8), atol=1e-5)
     assert torch.equal(factor.lower[2], torch.eye(8))
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("columns", [40, 64, 300])
+def test_factorising_and_dividing(columns, in_blocks):
+    torch.manual_seed(0)
+    inputs, rows = torch.randn(3, 2 * columns, columns), torch.randn(3, 7, columns)
+    grams = inputs.mT @ inputs
+    grams[1, -1, -1] = -1
+    lower, failed = triangular.cholesky(grams.clone(), in_blocks)
+    assert failed.tolist() == [False, True, False]
+    assert torch.allclose(lower[::2], torch.linalg.cholesky(grams[::2]), atol=1e-3)
+    assert torch.allclose(triangular.divided(rows[::2], lower[::2], in_blocks) @ grams[::2], rows[::2], atol=1e-3)

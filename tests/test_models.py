@@ -2,8 +2,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from outputs import distance
 
 from rayquant import RayquantError
+from rayquant.models.attention import attention
 from rayquant.models.discovery import discover
 from rayquant.models.folds import fold_site, realisable
 from rayquant.models.layer_run import Layer, ShardRun
@@ -134,3 +136,15 @@ def test_a_one_plus_w_norm_stays_exact_in_bfloat16():
     scales = realisable(fold, torch.tensor([16.0, 90.0, 0.1, 3.0]), weight, torch.bfloat16)
     stored = fold_site("norm.weight", weight.float(), Site("tap", 4, (), fold=fold), scales).bfloat16()
     assert torch.allclose((1 + stored.float()) * scales, 1 + weight.float())
+
+
+@pytest.mark.parametrize(("heads", "shared", "length"), [(6, 2, 300), (4, 4, 2), (40, 20, 700)])
+def test_chunked_attention_equals_the_fused_kernel(heads, shared, length):
+    torch.manual_seed(0)
+    shapes = (heads, 16), (shared, 16), (shared, 8)
+    tensors = [torch.randn(2, length, *shape).bfloat16().transpose(1, 2).requires_grad_() for shape in shapes]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, scale=0.4, enable_gqa=True)
+    found = attention(torch.nn.Module().eval(), *tensors, None, scaling=0.4)[0].transpose(1, 2)
+    assert distance(found.detach(), wanted.detach()) < 0.01
+    gradients = (torch.autograd.grad(one.square().sum(), tensors) for one in (found, wanted))
+    assert all(distance(*pair) < 0.03 for pair in zip(*gradients, strict=True))

@@ -44,6 +44,8 @@ def choose_scales(worker: Worker, layer: int, site: Site, total: Striped[Statist
     scales = search(problem, partial(folds.tied, fold))[0]
     if fold.kind == "norm":
         scales = folds.realisable(fold, scales, worker.source_tensor(layer, fold.keys[0]), worker.model_dtype)
+    else:
+        scales = scales.to(worker.skeleton.dtype).float()  # so that activations can be rescaled in their own dtype
     return Outcome(None, (scales,))
 
 

@@ -12,6 +12,7 @@ from rayquant.actors.launcher import default_threads, place
 from rayquant.actors.startup import private_cpus, private_memory
 from rayquant.blueprint import Cluster, Hardware, Node
 from rayquant.kernels.products import fast_dtype
+from rayquant.models.attention import use_chunked_attention
 from rayquant.settings import ClusterSettings
 from rayquant.version import __version__
 
@@ -20,6 +21,7 @@ def claim(threads: int, has_gpu: bool) -> torch.device:
     """An actor that was given no GPU may still see others', so the scheduler's word comes first."""
     torch.set_num_threads(threads)
     if not (has_gpu and torch.cuda.is_available()):
+        use_chunked_attention()
         return torch.device("cpu")
     return torch.device("cuda", 0)
 

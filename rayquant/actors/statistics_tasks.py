@@ -83,5 +83,5 @@ def _paired(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None)
         return Statistics.of(inputs, source_inputs if scales is None else source_inputs / scales)
     lost = (source.input_of(site.residual.tap) - ours.input_of(site.residual.tap)) / site.residual.gain
     # The drift of the outputs has fewer rows than that of the inputs, and is all that a refit needs.
-    drift = (source_inputs - (inputs if scales is None else inputs * scales)).to(inputs.dtype)
+    drift = source_inputs - inputs if scales is None else source_inputs.addcmul(inputs, -scales.to(inputs.dtype))
     return Statistics.of(inputs, lost=lost.add_(linear(drift, source.layer.module.get_parameter(site.linears[0].key))))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels.layout import permuted
+from rayquant.kernels.triangular import cholesky, gains_by_blocks
 
 _LEAST_RAISED_DAMPING = 0.01
 _ATTEMPTS = 4
@@ -62,7 +63,4 @@ def as_feedback(matrix: Tensor) -> Tensor:
 
 
 def _attempt(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    # The transpose is the same matrix, already in the column-major order that LAPACK works in, and is overwritten.
-    info = matrix.new_empty(len(matrix), dtype=torch.int32)
-    lower, _ = torch.linalg.cholesky_ex(matrix.mT, out=(matrix.mT, info))
-    return lower, (info != 0) | ~lower.diagonal(dim1=1, dim2=2).isfinite().all(-1)
+    return cholesky(matrix, gains_by_blocks(matrix.device))

@@ -11,6 +11,7 @@ from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, damped, damping_diagonal, factorise
 from rayquant.kernels.grid import grouped
 from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.triangular import divided, gains_by_blocks
 from rayquant.methods.gptq import weighted_grid
 from rayquant.methods.problem import Problem, Solution, Tie
 from rayquant.methods.sampling import spread_rows
@@ -34,8 +35,7 @@ def shrinkage(statistics: Statistics) -> Tensor:
 def refit(weight: Tensor, statistics: Statistics) -> Tensor:
     """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
     factor = factorise(statistics.gram, _RIDGE * shrinkage(statistics)).lower
-    half = torch.linalg.solve_triangular(factor, statistics.pull(weight).mT, upper=False)
-    return weight + torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
+    return divided(statistics.pull(weight), factor, gains_by_blocks(weight.device)).add_(weight)
 
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:

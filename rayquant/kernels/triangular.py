@@ -1,0 +1,54 @@
+"""Cholesky factors of matrices [B, K, K], and solving with them.
+
+On AMD's processors torch's LAPACK reaches a sixth of the rate of its matrix products, so there both are done in blocks,
+which leaves nearly all the work to those.
+"""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 64
+
+
+def gains_by_blocks(device: torch.device) -> bool:
+    """With AMX, LAPACK is quick, and float32 products may be taken in 16 bits."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
+    """The lower factors, in the memory of `matrices`, and which of these have none."""
+    info = matrices.new_zeros(len(matrices), dtype=torch.int32)
+    if not in_blocks:
+        # The transpose is the same matrix, already in the column-major order that LAPACK works in.
+        torch.linalg.cholesky_ex(matrices.mT, out=(matrices.mT, info))
+    for start in range(0, matrices.shape[1], _BLOCK) if in_blocks else ():
+        done, block = slice(start), slice(start, start + _BLOCK)
+        rows = matrices[:, block, start:] - matrices[:, done, block].mT @ matrices[:, done, start:]
+        corner, failed = torch.linalg.cholesky_ex(rows[..., :_BLOCK])
+        matrices[:, block, start:] = _inverse(corner) @ rows
+        matrices[:, block, block], matrices[:, block, done] = corner.mT, 0
+        info |= failed
+    return matrices.mT, (info != 0) | ~matrices.diagonal(dim1=1, dim2=2).isfinite().all(-1)
+
+
+def divided(rows: Tensor, lower: Tensor, in_blocks: bool) -> Tensor:
+    """`rows` [B, N, K] times the inverse of L Lᵀ."""
+    if not in_blocks:
+        half = torch.linalg.solve_triangular(lower, rows.mT, upper=False)
+        whole: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True).mT
+        return whole
+    result, step = torch.empty_like(rows), 2 * _BLOCK
+    blocks = [slice(start, start + step) for start in range(0, lower.shape[1], step)]
+    inverses = [_inverse(lower[:, block, block]) for block in blocks]
+    for block, inverse in zip(blocks, inverses, strict=True):
+        done = slice(block.start)
+        result[..., block] = (rows[..., block] - result[..., done] @ lower[:, block, done].mT) @ inverse.mT
+    for block, inverse in zip(reversed(blocks), reversed(inverses), strict=True):
+        done = slice(block.stop, None)
+        result[..., block] = (result[..., block] - result[..., done] @ lower[:, done, block]) @ inverse
+    return result
+
+
+def _inverse(lower: Tensor) -> Tensor:
+    inverse: Tensor = torch.linalg.solve_triangular(lower, torch.eye(lower.shape[1], device=lower.device), upper=False)
+    return inverse
