@@ -138,7 +138,7 @@ def test_a_one_plus_w_norm_stays_exact_in_bfloat16():
     assert torch.allclose((1 + stored.float()) * scales, 1 + weight.float())
 
 
-@pytest.mark.parametrize(("heads", "shared", "length"), [(6, 2, 300), (4, 4, 2), (40, 20, 700)])
+@pytest.mark.parametrize(("heads", "shared", "length"), [(6, 2, 300), (4, 4, 2), (6, 2, 1), (40, 20, 700)])
 def test_chunked_attention_equals_the_fused_kernel(heads, shared, length):
     torch.manual_seed(0)
     shapes = (heads, 16), (shared, 16), (shared, 8)

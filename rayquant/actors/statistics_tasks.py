@@ -1,8 +1,11 @@
 """Tasks that take the statistics of a layer's sites, lane by lane, and add them up."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -19,6 +22,8 @@ from rayquant.methods.statistics import Statistics
 from rayquant.models.layer_run import ShardRun
 from rayquant.models.structure import Site
 
+_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN, _LONGEST_STRIDE = 4096, 3, 15
+
 
 def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) -> Outcome[list[int]]:
     """One pass through the source's layer: its outputs, and the statistics of these sites, each in so many stripes.
@@ -32,12 +37,16 @@ def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) ->
     def observed() -> Iterator[Pass]:
         for one in worker.passes.of(weights, lane, last_use=is_all):
             for site, total in zip(sites, sums, strict=True):
-                total.add(Statistics.of(one.run.input_of(site.tap)))
+                inputs = one.run.input_of(site.tap)
+                total.add(Statistics.of(inputs) if is_all else _for_scales(inputs, worker.plan.execution.tokens))
             if deals:
                 routings.append(Routing.of(one.run, worker.recipe.calibration_top_k))
             yield one
 
-    outputs = finish(worker, weights, observed())[0]
+    passes = observed()
+    if layer == len(worker.plan.layers) - 1:
+        deque(passes, maxlen=0)  # nothing reads the last layer's outputs
+    outputs = finish(worker, weights, passes)[0]
     payloads = chain([outputs], (stripe for count in sites.values() for stripe in sums.pop(0).total().stripes(count)))
     if not deals:
         return Outcome([], payloads)
@@ -75,6 +84,13 @@ def checked(worker: Worker, stored: Striped[Statistics]) -> Statistics:
     if not is_finite(total.energy):
         raise RayquantError("the inputs hold NaN or infinite values.")
     return total
+
+
+def _for_scales(inputs: Tensor, all_tokens: int) -> Statistics:
+    """Channel scales need only a sample of the tokens. An odd stride meets every position in rows of 2^k tokens."""
+    stride = max(0, all_tokens // max(_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN * inputs.shape[1]) - 1) | 1
+    sample = Statistics.of(inputs[:: min(stride, _LONGEST_STRIDE)].contiguous())
+    return replace(sample, tokens=torch.full_like(sample.tokens, len(inputs)))
 
 
 def _paired(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:

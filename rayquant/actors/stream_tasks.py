@@ -43,7 +43,7 @@ def finish(worker: Worker, weights: Weights, passes: Iterable[Pass]) -> tuple[Ac
         return _checked([list(map(Batch, one.ids, one.run.outputs())) for one in passes]), []
     waiting = [(one, one.run.expert_call()) for one in passes]
     calls, outputs = [call for _, call in waiting], []
-    sums = expert_sums(calls, worker.expert_groups(weights))
+    sums = expert_sums(calls, worker.expert_groups(weights) if calls else ())
     while waiting:
         one, _ = waiting.pop(0)
         outputs.append(list(map(Batch, one.ids, one.run.outputs(sums.pop(0)))))

@@ -1,8 +1,9 @@
 """What an actor holds for its tasks: the plan, a skeleton, and the way to every weight."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ from rayquant.actors.reading import Reader
 from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.formats.tensor_files import Entry, Part, read_headers
+from rayquant.formats.tensor_files import Entry, Part, read_header
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Method
 from rayquant.methods.registry import method_of
@@ -28,6 +29,7 @@ from rayquant.models.structure import LayerNames
 
 # The source's layer and its packed form, for the layer in hand and the one that the check rows are still in.
 _CACHED_LAYERS = 4
+_CACHED_HEADERS, _HEADER_THREADS = 1024, 16
 _ROUNDED_ROWS = 4096
 
 
@@ -48,6 +50,7 @@ class Worker:
         )
         self._ours = candidate[0] if candidate else self.source
         self._overlay = lru_cache(4)(self._overlaid)
+        self._header = lru_cache(_CACHED_HEADERS)(partial(read_header, self.work))
         self.model_dtype: torch.dtype = getattr(torch, self.plan.model_dtype)
         self.trusted = assignment.trusted
         self.config = load_config(self.source_folder, assignment.config, self.trusted)
@@ -145,5 +148,7 @@ class Worker:
         return expert_entries(self.source, names, self._upcoming[1]) if names and self._upcoming else []
 
     def _overlaid(self, parts: tuple[Part, ...]) -> Checkpoint:
-        written = read_headers(self.work, [part.file for part in parts])
+        with ThreadPoolExecutor(_HEADER_THREADS) as threads:
+            headers = list(threads.map(self._header, (part.file for part in parts)))
+        written = {key: entry for header in headers for key, entry in header.items()}
         return self._ours.overlaid(written, self.plan.quantization_config)

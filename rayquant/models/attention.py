@@ -22,12 +22,16 @@ def attention(
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     extras = attention_mask, options.get("position_bias"), options.get("softcap")
     is_plain = is_causal and not module.training and all(extra is None for extra in extras)
-    if not (is_plain and query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] == key.shape[2] > 1):
+    if not (is_plain and query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] in (1, key.shape[2])):
         stock: tuple[Tensor, None] = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         return stock
     scaling = options.get("scaling") or query.shape[-1] ** -0.5
     rows, heads, length, _ = query.shape
     sharing = heads // key.shape[1]
+    if length == 1:
+        # Only self-sampling comes here, for which scores in bfloat16 do, as they do in transformers' eager attention.
+        scores = (query.reshape(rows, -1, sharing, query.shape[-1]) @ key.mT).mul_(scaling)
+        return (scores.softmax(-1) @ value).view(rows, 1, heads, -1), None
     result = query.new_empty(rows, length, key.shape[1], sharing, value.shape[-1])
     step = max(1, _MOST_SCORES // (sharing * _QUERIES * length))
     for row in range(rows):
