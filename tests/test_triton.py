@@ -1,23 +1,78 @@
+"""The GPU's fast paths: on a GPU if there is one, and else on the CPU, under Triton's interpreter."""
+
 import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-# In a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined.
-COMPARE = """
-import sys, torch
-from rayquant.kernels.round_block import agrees_with_torch
-from rayquant.kernels.round_block_triton import round_block
-for columns, rows in [(64, 48), (16, 5), (48, 32), (128, 70)]:
-    assert agrees_with_torch(round_block, torch.device(sys.argv[1]), columns, rows), (columns, rows)
-assert not agrees_with_torch(lambda w, t, f, *rest: round_block(w, t, 0 * f, *rest), torch.device(sys.argv[1]))
-"""
+from rayquant.actors.calibration_routing import Routing
+from rayquant.kernels import fast_path, grouped_products
+from rayquant.kernels.fast_path import FastPath, FastPathWarning
+from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
-def test_the_kernel_equals_the_torch_loop():
-    device, variables = ("cuda", {}) if torch.cuda.is_available() else ("cpu", {"TRITON_INTERPRET": "1"})
-    assert subprocess.run([sys.executable, "-c", COMPARE, device], env=os.environ | variables).returncode == 0
+@pytest.mark.parametrize("check", ["compare", "compile"])
+def test_the_kernels(check, tmp_path):
+    """In a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined."""
+    interprets = check == "compare" and DEVICE.type == "cpu"
+    variables = {"TRITON_INTERPRET": str(int(interprets)), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("triton_checks.py"), check]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def fast_here(monkeypatch):
+    monkeypatch.setattr(fast_path, "DEVICE_TYPES", {DEVICE.type})
+
+
+def doubled(values):
+    return 2 * values
+
+
+@pytest.mark.parametrize("wrong", [torch.neg, lambda values: values.mul_(2), lambda values: 1 / 0])
+def test_a_fast_path_that_is_wrong_or_fails_gives_way_with_one_warning(fast_here, wrong):
+    path = FastPath(doubled, wrong, lambda draws: [(draws.normal(4),)])
+    with pytest.warns(FastPathWarning, match="doubled") as caught:
+        assert path.on(DEVICE) is path.on(DEVICE) is doubled
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("has_extras", [False, True])
+def test_grouped_products_give_the_sums_of_single_experts(fast_here, monkeypatch, has_extras):
+    draws, products = fast_path.Draws(DEVICE), []
+    module = SimpleNamespace(has_gate=False, act_fn=torch.relu, weights_inputs=has_extras)
+    shapes = [(6, 8, 16), (6, 16, 8), (6, 8), (6, 16)][: 4 if has_extras else 2]
+    stacks = (draws.integers(-1, 2, *shape, dtype=torch.bfloat16) for shape in shapes)
+    group = ExpertGroup(module, range(2, 8), *stacks, rounds_inputs=has_extras)
+    # Experts before the group, and one within it and one at its end that get no token.
+    chosen = torch.tensor([0, 2, 3, 5, 6], device=DEVICE)[draws.normal(20, 5).argsort(-1)[:, :2]]
+    call = ExpertCall(draws.normal(20, 16).bfloat16(), chosen, draws.normal(20, 2).sigmoid())
+    assert grouped_products.can_group(call.hidden, group.first, group.down)
+    real = grouped_products.grouped_mm
+    monkeypatch.setattr(
+        grouped_products, "grouped_mm", lambda a, b, offs: products.append(len(a)) or real(a, b, offs=offs)
+    )
+    (grouped,) = expert_sums([call], [group])
+    assert 2 < len(products) < 8 and max(products) <= 20
+    monkeypatch.setattr(fast_path, "DEVICE_TYPES", set())
+    (single,) = expert_sums([call], [group])
+    assert (grouped - single).norm() < 0.01 * single.norm()
+
+
+@pytest.mark.parametrize(("lends_all", "lent"), [(False, [2]), (True, [2, 3])])
+def test_an_expert_is_lent_only_tokens_that_are_not_its_own(lends_all, lent):
+    def call(chosen):
+        return ExpertCall(torch.zeros(4, 8), torch.tensor(chosen), torch.ones(4, len(chosen[0])))
+
+    wider = None if lends_all else call([[1, 0, 2], [0, 1, 3], [0, 2, 1], [2, 3, 0]])
+    routing = Routing(call([[1, 1], [0, 1], [0, 2], [2, 3]]), wider, lends_all)
+    assert routing.sample(1, 9)[0].tolist() == [0, 0, 1, *lent]

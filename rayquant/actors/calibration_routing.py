@@ -1,6 +1,6 @@
 """Which tokens an expert is calibrated on. The activations that are passed on never depend on this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from rayquant.methods.sampling import spread_indices
 from rayquant.models.experts import ExpertCall
 from rayquant.models.layer_run import ShardRun
+
+_NO_EXPERT = -1
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,35 @@ class Routing:
     def sample(self, expert: int, cap: int) -> tuple[Tensor, Tensor]:
         """At most `cap` tokens and their routing weights. The expert's own come first."""
         (tokens, gates), lent = self.own.routed_to(expert), self._lent_to(expert)
+        if len(tokens) <= cap and not len(lent):
+            return tokens, gates
         kept = spread_indices(len(tokens), cap, tokens.device)
         lent = lent[spread_indices(len(lent), cap - len(kept), lent.device)]
         return torch.cat([tokens[kept], lent]), torch.cat([gates[kept], self._weakest_gates[lent]])
 
     def _lent_to(self, expert: int) -> Tensor:
         own = self.own.routed_to(expert)[0]
-        if not (self.wider or self.lends_all):
+        if self.wider:
+            return self._lent.routed_to(expert)[0]
+        if not self.lends_all:
             return own[:0]
-        offered = (
-            self.wider.routed_to(expert)[0] if self.wider else torch.arange(len(self.own.hidden), device=own.device)
-        )
-        return offered[torch.isin(offered, own, invert=True)]
+        # Sorted out, since selecting by a mask would wait for the device.
+        is_own = own.new_zeros(len(self.own.hidden), dtype=torch.uint8).index_fill_(0, own, 1)
+        return is_own.argsort(stable=True)[: len(is_own) - self._distinct_tokens.get(expert, 0)]
+
+    @cached_property
+    def _lent(self) -> ExpertCall:
+        """The wider choices that are not the model's own."""
+        assert self.wider
+        is_own = (self.wider.chosen[:, :, None] == self.own.chosen[:, None]).any(-1)
+        return replace(self.wider, chosen=self.wider.chosen.masked_fill(is_own, _NO_EXPERT))
+
+    @cached_property
+    def _distinct_tokens(self) -> dict[int, int]:
+        """By expert. A router that goes by a table may name one twice for a token."""
+        chosen = self.own.chosen.sort(-1).values
+        is_new = chosen.diff(prepend=chosen[:, :1] - 1) != 0
+        return dict(enumerate(chosen[is_new].bincount().tolist()))
 
     @cached_property
     def _weakest_gates(self) -> Tensor:

@@ -24,7 +24,7 @@ class OurStream:
         return enumerate(map(self.routed.of, self.source.ids))
 
     def first(self) -> Statistics:
-        return Statistics.stack([Statistics.of(rows.inputs.mul_(rows.gates)) for _, rows in self.each()])
+        return self.routed.input_statistics(self.source.ids[0], len(self.source.ids))
 
     def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
         """`rounded` has its first projections as they are stored."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from rayquant.actors.calibration_routing import Routing
+from rayquant.kernels.slots import SortedSlots
 from rayquant.methods.sampling import spread_indices
+from rayquant.methods.statistics import Statistics
 from rayquant.models.layer_run import joined
 
 ANY_EXPERT = -1
@@ -71,7 +74,16 @@ class RoutedRows:
 
     def of(self, expert: int) -> ExpertRows:
         """In the order of the shards."""
-        slots = (self.slot_experts == expert).nonzero().flatten()
+        slots = self._sorted.order[self._sorted.span(expert)]
         tokens, gates = self.slot_tokens[slots], self.slot_gates[slots, None].to(self.matrices[0].dtype)
         inputs, *extras = (matrix.index_select(0, tokens) for matrix in self.matrices)
         return ExpertRows(gates, inputs, *(extras or [inputs]))
+
+    def input_statistics(self, first: int, count: int) -> Statistics:
+        """Of the `inputs` times the `gates` of `count` experts from the `first`."""
+        slots, bounds = self._sorted.order[self._sorted.span(first, count)], self._sorted.bounds(first, count)
+        return Statistics.of_gathered(self.matrices[0], self.slot_tokens[slots], self.slot_gates[slots], bounds)
+
+    @cached_property
+    def _sorted(self) -> SortedSlots:
+        return SortedSlots(self.slot_experts)

@@ -1,12 +1,14 @@
 """Choosing each group's scale and zero point, and rounding to the nearest code."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
+from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
 
@@ -64,19 +66,30 @@ def rounding_error(groups: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
     return nearest_levels(groups, grid, scheme).mul_(grid.scale).sub_(groups)
 
 
+def candidate_grids(groups: Tensor, scheme: Scheme, shrinks: Sequence[float]) -> Grid:
+    """A grid for each of `shrinks`, along a new first axis."""
+    shrink = torch.tensor(shrinks, dtype=groups.dtype).to(groups.device, non_blocking=True)
+    return covering_grid(groups, scheme, shrink.view(-1, *[1] * groups.ndim))
+
+
 def search_grid(weight: Tensor, scheme: Scheme, shrinks: Sequence[float], loss: Callable[[Tensor], Tensor]) -> Grid:
     """For each group of [N, K], the best of several shrunken grids.
 
     `loss` maps rounding errors [rows, G, width], which it may overwrite, to [rows, G].
     """
     groups = grouped(weight, scheme)
-    candidates = covering_grid(groups, scheme, weight.new_tensor(shrinks).view(-1, 1, 1, 1))
+    candidates = candidate_grids(groups, scheme, shrinks)
     losses = weight.new_empty(*groups.shape[:2], len(shrinks))
     for rows in row_chunks(groups):
         for index, (scale, zero) in enumerate(zip(*candidates, strict=True)):
             losses[rows, :, index] = loss(rounding_error(groups[rows], Grid(scale[rows], zero[rows]), scheme))
     best = losses.argmin(-1)[None, ..., None]
     return Grid(*(values.gather(0, best)[0] for values in candidates))
+
+
+def search_weighted_grids(weight: Tensor, energy: Tensor, scheme: Scheme, shrinks: Sequence[float]) -> Grid:
+    """`search_grid` for float32 [B, N, K], by squared rounding errors times their column's `energy` [B, K]."""
+    return WEIGHTED_SEARCH.on(weight.device, scheme)(weight, energy, scheme, shrinks)
 
 
 def stack_grids(grids: Sequence[Grid]) -> Grid:
@@ -97,3 +110,21 @@ def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
         return with_codes(levels.flatten(-2).to(torch.float8_e4m3fn), grid, scheme)
     levels = nearest_levels(grouped(weight, scheme), grid, scheme)
     return with_codes(levels.add_(grid.zero).flatten(-2).to(torch.uint8), grid, scheme)
+
+
+def _search_weighted_grids(weight: Tensor, energy: Tensor, scheme: Scheme, shrinks: Sequence[float]) -> Grid:
+    losses = (partial(_weighted_loss, grouped(columns.sqrt(), scheme)) for columns in energy)
+    return stack_grids([search_grid(one, scheme, shrinks, loss) for one, loss in zip(weight, losses, strict=True)])
+
+
+def _weighted_loss(amplitude: Tensor, error: Tensor) -> Tensor:
+    loss: Tensor = torch.linalg.vector_norm(error.mul_(amplitude), dim=-1)
+    return loss
+
+
+def _search_trials(draws: Draws, scheme: Scheme) -> Iterator[tuple[Any, ...]]:
+    columns = 3 * scheme.group_width(48)
+    yield draws.normal(2, 7, columns), draws.normal(2, columns).exp(), scheme, (0.9, 1.0, 0.8, 0.6)
+
+
+WEIGHTED_SEARCH = FastPath(_search_weighted_grids, "grid_search:search_weighted_grids", _search_trials)

@@ -3,15 +3,28 @@
 Eight codes are handled at once as an int64, whose neighbouring fields are merged in three steps.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from rayquant.kernels.fast_path import Draws, FastPath
 
 _FIELD_WIDTHS = (8, 16, 32)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., K] to int32 [..., ceil(K * bits / 32)], with a zero tail."""
+    return PACK.on(codes.device, bits)(codes, bits)
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """int32 [..., W] to the first `count` codes of each row, as uint8."""
+    return UNPACK.on(words.device, bits)(words, bits, count)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
     words = -(-codes.shape[-1] * bits // 32)
     octets = _reinterpret(_padded(codes, 32), torch.int64)
     for width in _FIELD_WIDTHS if bits < 8 else ():
@@ -21,8 +34,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return _reinterpret(stream, torch.int32)[..., :words].contiguous()
 
 
-def unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """int32 [..., W] to the first `count` codes of each row, as uint8."""
+def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
     stream = _reinterpret(_padded(words, bits), torch.uint8).unflatten(-1, (-1, bits))
     octets = _reinterpret(pad(stream, (0, 8 - bits)).flatten(-2), torch.int64)
     for width in reversed(_FIELD_WIDTHS) if bits < 8 else ():
@@ -45,3 +57,17 @@ def _padded(values: Tensor, multiple: int) -> Tensor:
 def _reinterpret(values: Tensor, dtype: torch.dtype) -> Tensor:
     # Flat, because an axis of length 1 may have any stride, which `view(dtype)` refuses.
     return values.contiguous().view(-1).view(dtype).view(*values.shape[:-1], -1)
+
+
+def _pack_trials(draws: Draws, bits: int) -> Iterator[tuple[Tensor, int]]:
+    for count in (77, 1536):
+        yield draws.integers(0, 1 << bits, 3, count, dtype=torch.uint8), bits
+
+
+def _unpack_trials(draws: Draws, bits: int) -> Iterator[tuple[Tensor, int, int]]:
+    for codes, _ in _pack_trials(draws, bits):
+        yield _pack(codes, bits), bits, codes.shape[-1]
+
+
+PACK = FastPath(_pack, "pack:pack", _pack_trials)
+UNPACK = FastPath(_unpack, "unpack:unpack", _unpack_trials)

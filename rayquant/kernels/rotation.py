@@ -1,9 +1,13 @@
 """ParoQuant's transform of a linear's input: channel scales, then rounds of rotations of pairs within each group."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from rayquant.kernels.fast_path import Draws, FastPath
 
 _CHUNK_VALUES = 1 << 22
 
@@ -61,9 +65,29 @@ def rotate(values: Tensor, scales: Tensor | None, partners: Tensor, angles: Tens
     return turned.to(values.dtype)
 
 
+def rotate_groups(values: Tensor, scales: Tensor, partners: Tensor, angles: Tensor, width: int) -> Tensor:
+    """`rotate` for int32 partners within groups of `width` channels, which a GPU does in one pass."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (values, scales, angles)):
+        return rotate(values, scales, partners, angles)
+    return ROTATE_GROUPS.on(values.device, values.dtype, width)(values, scales, partners, angles, width)
+
+
 def times_blocks(values: Tensor, blocks: Tensor) -> Tensor:
     """[..., K] times a block-diagonal matrix. In float64, since float32 products may be taken at 16-bit precision."""
     rows = values.reshape(-1, *blocks.shape[:2])
     chunks = rows.split(max(1, _CHUNK_VALUES // values.shape[-1]))
     products = [(chunk.double().transpose(0, 1) @ blocks.double()).transpose(0, 1).to(values.dtype) for chunk in chunks]
     return torch.cat(products).reshape(values.shape)
+
+
+def _rotate_groups(values: Tensor, scales: Tensor, partners: Tensor, angles: Tensor, width: int) -> Tensor:
+    return rotate(values, scales, partners, angles)
+
+
+def _trials(draws: Draws, dtype: torch.dtype, width: int) -> Iterator[tuple[Any, ...]]:
+    pairs, scales = draws.normal(3, 2, width).argsort(-1).flatten(1), 1 + draws.normal(2 * width) / 8
+    partners, angles = Rotation(pairs, draws.normal(3, width), scales, width).by_channel()
+    yield draws.normal(11, 2 * width).to(dtype), scales, partners.int(), angles, width
+
+
+ROTATE_GROUPS = FastPath(_rotate_groups, "rotation:rotate_groups", _trials)

@@ -1,50 +1,19 @@
 """The column solver's inner loop."""
 
-from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rayquant.errors import RayquantError
+from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
 
 
-@cache
 def rounder_for(device: torch.device) -> BlockRounder:
-    """The Triton kernel on a GPU, once it has given the same codes there as the torch loop."""
-    if device.type != "cuda" or not find_spec("triton"):
-        return round_block
-    from rayquant.kernels import round_block_triton
-
-    if not agrees_with_torch(round_block_triton.round_block, device):
-        raise RayquantError("the Triton kernel gives wrong codes on this GPU; uninstall triton to do without it.")
-    return round_block_triton.round_block
-
-
-def agrees_with_torch(rounder: BlockRounder, device: torch.device, columns: int = 64, rows: int = 48) -> bool:
-    """On multiples of 1/8, for which every sum is exact, so that the order of summation does not matter."""
-    random = torch.Generator().manual_seed(0)
-
-    def integers(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, (2, *shape), generator=random).float().to(device)
-
-    target, scale, zero = (
-        integers(-24, 24, columns, rows) / 8,
-        2 ** integers(-2, 1, columns, rows),
-        integers(0, 16, 1, rows),
-    )
-    feedback = integers(-1, 2, columns, columns) * (integers(0, 16, columns, columns) == 0)
-    results = []
-    for candidate in (rounder, round_block):
-        wanted = target.clone()
-        results.append(
-            (*candidate(wanted, target, feedback, scale, zero.expand_as(scale), Scheme(4, -1, False)), wanted)
-        )
-    return all(map(torch.equal, *results))
+    return ROUND_BLOCK.on(device)
 
 
 def round_block(
@@ -77,3 +46,15 @@ def round_block(
             ahead, behind = slice(done, done + run), slice(done - run, done)
             wanted[:, ahead].add_(torch.bmm(feedback[:, ahead, behind], error[:, behind]))
     return levels, error
+
+
+def _trials(draws: Draws, shapes: tuple[tuple[int, int], ...] = ((64, 48), (128, 32))) -> Iterator[tuple[Any, ...]]:
+    """On multiples of 1/8, for which every sum is exact, so that the order of summation does not matter."""
+    for columns, rows in shapes:
+        target, scale = draws.integers(-24, 24, 2, columns, rows) / 8, 2 ** draws.integers(-2, 1, 2, columns, rows)
+        zero = draws.integers(0, 16, 2, 1, rows).expand_as(scale)
+        feedback = draws.integers(-1, 2, 2, columns, columns) * (draws.integers(0, 16, 2, columns, columns) == 0)
+        yield target.clone(), target, feedback, scale, zero, Scheme(4, -1, False)
+
+
+ROUND_BLOCK = FastPath(round_block, "round_block:round_block", _trials)

@@ -4,14 +4,12 @@ With H = L Lᵀ, the output error of rounding errors E is ‖E L‖². Column j 
 so rounding from the last column to the first can cancel each term in turn. That needs no inverse of H.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from rayquant.kernels.columns import ColumnSolver
 from rayquant.kernels.factor import as_feedback, damping_diagonal, factorise
-from rayquant.kernels.grid import Grid, grouped, search_grid, stack_grids
+from rayquant.kernels.grid import Grid, search_weighted_grids
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Problem, Solution
 
@@ -38,14 +36,4 @@ def solve(problem: Problem) -> Solution:
 
 def weighted_grid(weight: Tensor, energy: Tensor, scheme: Scheme) -> Grid:
     """Each group's grid, by its rounding error with every column weighted by its `energy` [B, K]."""
-    return stack_grids(
-        [
-            search_grid(matrix, scheme, _SHRINKS[scheme.bits], partial(_weighted_loss, grouped(weights.sqrt(), scheme)))
-            for matrix, weights in zip(weight, energy, strict=True)
-        ]
-    )
-
-
-def _weighted_loss(amplitude: Tensor, error: Tensor) -> Tensor:
-    loss: Tensor = torch.linalg.vector_norm(error.mul_(amplitude), dim=-1)
-    return loss
+    return search_weighted_grids(weight, energy, scheme, _SHRINKS[scheme.bits])

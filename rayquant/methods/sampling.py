@@ -11,9 +11,9 @@ def spread_indices(length: int, count: int, device: torch.device) -> Tensor:
     """
     if not 0 < count < length:
         return torch.arange(min(count, length), device=device)
-    bounds = torch.arange(count + 1) * length // count
-    offsets = (torch.arange(count, dtype=torch.float64) * _GOLDEN_RATIO % 1 * bounds.diff()).long()
-    return (bounds[:-1] + offsets).to(device)
+    steps = torch.arange(count + 1, device=device)
+    bounds = steps * length // count
+    return bounds[:-1] + (steps[:-1].double() * _GOLDEN_RATIO % 1 * bounds.diff()).long()
 
 
 def spread_rows(weight: Tensor, count: int) -> Tensor:

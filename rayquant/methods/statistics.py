@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels import products
+from rayquant.kernels.grouped_products import gathered_grams
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Statistics:
         """For one matrix, from a row for each token."""
         difference = None if source_inputs is None else (source_inputs - inputs).to(inputs.dtype)
         drifts = (None if left is None else products.cross(left, inputs)[None] for left in (difference, lost))
-        magnitude = inputs.abs().sum(0, dtype=torch.float32)
         tokens = torch.full([1], len(inputs), device=inputs.device)
-        return cls(products.gram(inputs)[None], magnitude[None], tokens, *drifts)
+        return cls(products.gram(inputs)[None], products.magnitude(inputs)[None], tokens, *drifts)
+
+    @classmethod
+    def of_gathered(cls, inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> "Statistics":
+        """For each run of the rows `inputs[tokens] * gates[:, None]` between two neighbouring `bounds`."""
+        return cls(*gathered_grams(inputs, tokens, gates, bounds), bounds.diff().long())
 
     @classmethod
     def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":

@@ -1,6 +1,6 @@
 """Routed experts outside their module, a few at a time. The family's own code supplies the activation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rayquant.errors import RayquantError
+from rayquant.kernels.grouped_products import can_group, grouped_linear
 from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.slots import SortedSlots
 from rayquant.models.patching import as_rows
 from rayquant.models.structure import Experts
 
@@ -28,17 +30,18 @@ class ExpertCall:
     gates: Tensor
     """[tokens, k]: the routing weights."""
 
-    def routed_to(self, expert: int) -> tuple[Tensor, Tensor]:
-        """The expert's tokens in ascending order, and their routing weights."""
-        tokens, gates, bounds = self._by_expert
-        span = slice(*bounds[expert : expert + 2]) if expert + 1 < len(bounds) else slice(0)
+    def routed_to(self, expert: int, count: int = 1) -> tuple[Tensor, Tensor]:
+        """The tokens of `count` experts from this one, each one's in ascending order, and their routing weights."""
+        (tokens, gates), span = self._by_expert, self.slots.span(expert, count)
         return tokens[span], gates[span]
 
     @cached_property
-    def _by_expert(self) -> tuple[Tensor, Tensor, list[int]]:
-        slots = self.chosen.flatten().argsort(stable=True)
-        bounds = [0, *self.chosen.flatten().bincount().cumsum(0).tolist()]
-        return slots // self.chosen.shape[1], self.gates.flatten()[slots].float(), bounds
+    def slots(self) -> SortedSlots:
+        return SortedSlots(self.chosen.flatten())
+
+    @cached_property
+    def _by_expert(self) -> tuple[Tensor, Tensor]:
+        return self.slots.order // self.chosen.shape[1], self.gates.flatten()[self.slots.order].float()
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,16 @@ class ExpertGroup:
         return cls(module, ids, first, down, first_bias, down_bias)
 
     def project_first(self, index: int, inputs: Tensor) -> Tensor:
-        inputs = rounded_tokens(inputs) if self.rounds_inputs else inputs
-        return linear(inputs, self.first[index], None if self.first_bias is None else self.first_bias[index])
+        return self._project(index, self._as_multiplied(inputs), self.first, self.first_bias)
 
     def project_down(self, index: int, inputs: Tensor) -> Tensor:
-        inputs = rounded_tokens(inputs) if self.rounds_inputs else inputs
-        return linear(inputs, self.down[index], None if self.down_bias is None else self.down_bias[index])
+        return self._project(index, self._as_multiplied(inputs), self.down, self.down_bias)
+
+    def _as_multiplied(self, inputs: Tensor) -> Tensor:
+        return rounded_tokens(inputs) if self.rounds_inputs else inputs
+
+    def _project(self, index: int, inputs: Tensor, stack: Tensor, biases: Tensor | None) -> Tensor:
+        return linear(inputs, stack[index], None if biases is None else biases[index])
 
     def activations(self, index: int, inputs: Tensor) -> Tensor:
         """The input of the down projection of this group's `index`-th expert."""
@@ -105,10 +112,10 @@ class ExpertGroup:
     def _weights_inputs(self) -> bool:
         return getattr(self.module, "weights_inputs", False)
 
-    def select(self, index: int) -> "ExpertGroup":
-        one = slice(index, index + 1)
-        stacks: dict[str, Any] = {name: value[one] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, ids=self.ids[one], **stacks)
+    def select(self, index: int, count: int = 1) -> "ExpertGroup":
+        some = slice(index, index + count)
+        stacks: dict[str, Any] = {name: value[some] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, ids=self.ids[some], **stacks)
 
     def rescaled(self, input_scales: Tensor | None, down_scales: Tensor) -> "ExpertGroup":
         """In float32, for inputs divided by `input_scales` [H], and with `down_scales` [E, I] moved from up to down."""
@@ -121,17 +128,63 @@ class ExpertGroup:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _AllAtOnce(ExpertGroup):
+    """Acts as a single expert, on rows that lie in a run for each of its own."""
+
+    bounds: Tensor
+
+    def _project(self, index: int, inputs: Tensor, stack: Tensor, biases: Tensor | None) -> Tensor:
+        products = grouped_linear(inputs, stack, self.bounds)
+        if biases is None:
+            return products
+        return products.add_(biases.repeat_interleave(self.bounds.diff(), 0, output_size=len(inputs)))
+
+
 def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> list[Tensor]:
     """Each call's result, summed in float32 in the order of the experts. Only one group is held at a time."""
     sums = [torch.zeros_like(call.hidden, dtype=torch.float32) for call in calls]
     for group in groups:
         for call, total in zip(calls, sums, strict=True):
-            for index, expert in enumerate(group.ids):
-                tokens, gates = call.routed_to(expert)
-                if len(tokens):
-                    inputs = call.hidden.index_select(0, tokens)
-                    total.index_add_(0, tokens, group.weighted_outputs(index, inputs, gates[:, None]))
+            # A subclass projects in a way of its own.
+            is_plain = type(group) is ExpertGroup and isinstance(group.ids, range) and group.ids.step == 1
+            add = _add_grouped if is_plain and can_group(call.hidden, group.first, group.down) else _add_singly
+            add(total, call, group)
     return sums
+
+
+def _add_singly(total: Tensor, call: ExpertCall, group: ExpertGroup) -> None:
+    for index, expert in enumerate(group.ids):
+        tokens, gates = call.routed_to(expert)
+        if len(tokens):
+            inputs = call.hidden.index_select(0, tokens)
+            total.index_add_(0, tokens, group.weighted_outputs(index, inputs, gates[:, None]))
+
+
+def _add_grouped(total: Tensor, call: ExpertCall, group: ExpertGroup) -> None:
+    spans = [call.slots.span(expert) for expert in group.ids]
+    sizes = [span.stop - span.start for span in spans]
+    # No more rows at once than one expert might get, so that this takes no more memory.
+    for index, count in _batches(sizes, len(call.hidden)):
+        tokens, gates = call.routed_to(group.ids[index], count)
+        batch = _AllAtOnce(**vars(group.select(index, count)), bounds=call.slots.bounds(group.ids[index], count))
+        outputs = batch.weighted_outputs(0, call.hidden.index_select(0, tokens), gates[:, None])
+        # An expert at a time, since a GPU adds the rows of a repeated token in any order.
+        runs = sizes[index : index + count]
+        for own_tokens, own_outputs in zip(tokens.split(runs), outputs.split(runs), strict=True):
+            total.index_add_(0, own_tokens, own_outputs)
+
+
+def _batches(sizes: Sequence[int], limit: int) -> Iterator[tuple[int, int]]:
+    """The first index and the count of each run of `sizes` that fills `limit` as far as it can. None is all 0."""
+    first = held = 0
+    for index, size in enumerate(sizes):
+        if held and held + size > limit:
+            yield first, index - first
+            first, held = index, 0
+        held += size
+    if held:
+        yield first, len(sizes) - first
 
 
 def call_experts(groups: Iterable[ExpertGroup], /, *args: Any, **kwargs: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rayquant.kernels.rotation import Rotation, rotate
+from rayquant.kernels.rotation import Rotation, rotate, rotate_groups
 
 
 class InputRotation(nn.Module):
@@ -21,7 +21,8 @@ class InputRotation(nn.Module):
         self.register_buffer("scale_bits", rotation.scales.float().view(torch.int32))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return rotate(inputs, self.scale_bits.view(torch.float32), self.partners, self.angle_bits.view(torch.float32))
+        scales, angles = self.scale_bits.view(torch.float32), self.angle_bits.view(torch.float32)
+        return rotate_groups(inputs, scales, self.partners, angles, self.width)
 
     def undone(self, weight: Tensor) -> Tensor:
         """The weight that gives the same outputs from plain inputs."""

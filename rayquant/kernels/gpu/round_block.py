@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rayquant.kernels.gpu.levels import nearest_level
 from rayquant.kernels.scheme import Scheme
 
 _TILE_ROWS = 32
@@ -26,9 +27,7 @@ def _sweep(  # type: ignore[no-untyped-def]
         step = tl.load(scale + grid_places, mask=inside, other=1.0)
         offset = tl.load(zero + grid_places, mask=inside, other=0.0)
         value = tl.sum(tl.where(column[:, None] == j, tile, 0.0), axis=0)
-        level = tl.minimum(tl.maximum(tl.div_rn(value, step), -offset), top - offset)
-        # Adding 1.5 * 2^23 rounds to the nearest whole number, and ties to even, as torch does.
-        level = (level + 12582912.0) - 12582912.0
+        level = nearest_level(value, step, offset, top)
         missed = tl.load(target + batch * target_batch + j * target_column + row, mask=inside, other=0.0) - level * step
         tl.store(levels + start + j * rows + row, level, mask=inside)
         tl.store(error + start + j * rows + row, missed, mask=inside)

@@ -1,0 +1,1 @@
+"""Triton kernels, one a file. Only `FastPath` imports them, since Triton may be missing."""
