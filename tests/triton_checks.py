@@ -23,7 +23,7 @@ from rayquant.kernels.scheme import Scheme
 SCHEMES = Scheme(4, 128, True), Scheme(2, 32, False, "float16"), Scheme(3, -1, False, "float32"), Scheme(8, 48, True)
 # The first variant of each is the usual one.
 VARIANTS = {
-    ROUND_BLOCK: [(((64, 48),),), (((16, 5), (48, 32), (128, 20)),)],
+    ROUND_BLOCK: [(64,), (16, 5), (48, 32), (128, 20)],
     WEIGHTED_SEARCH: [(scheme,) for scheme in SCHEMES],
     GATHERED_GRAMS: [(torch.bfloat16,), (torch.float16,), (torch.float32,)],
     packing.PACK: [(bits,) for bits in (4, 1, 2, 3, 5, 6, 7, 8)],
@@ -72,7 +72,7 @@ def compare():
     right = launcher(ROUND_BLOCK)
     wrong = FastPath(ROUND_BLOCK.plain, lambda w, t, f, *rest: right(w, t, 0 * f, *rest), ROUND_BLOCK.trials)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert wrong.on(device, ((16, 5),)) is wrong.plain
+        assert wrong.on(device, 16, 5) is wrong.plain
     assert "not close" in str(caught[-1].message)
 
 

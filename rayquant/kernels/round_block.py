@@ -13,7 +13,8 @@ BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[
 
 
 def rounder_for(device: torch.device) -> BlockRounder:
-    return ROUND_BLOCK.on(device)
+    """Each width of a block is a kernel of its own."""
+    return lambda wanted, *others: ROUND_BLOCK.on(device, wanted.shape[1])(wanted, *others)
 
 
 def round_block(
@@ -48,13 +49,12 @@ def round_block(
     return levels, error
 
 
-def _trials(draws: Draws, shapes: tuple[tuple[int, int], ...] = ((64, 48), (128, 32))) -> Iterator[tuple[Any, ...]]:
+def _trials(draws: Draws, columns: int, rows: int = 48) -> Iterator[tuple[Any, ...]]:
     """On multiples of 1/8, for which every sum is exact, so that the order of summation does not matter."""
-    for columns, rows in shapes:
-        target, scale = draws.integers(-24, 24, 2, columns, rows) / 8, 2 ** draws.integers(-2, 1, 2, columns, rows)
-        zero = draws.integers(0, 16, 2, 1, rows).expand_as(scale)
-        feedback = draws.integers(-1, 2, 2, columns, columns) * (draws.integers(0, 16, 2, columns, columns) == 0)
-        yield target.clone(), target, feedback, scale, zero, Scheme(4, -1, False)
+    target, scale = draws.integers(-24, 24, 2, columns, rows) / 8, 2 ** draws.integers(-2, 1, 2, columns, rows)
+    zero = draws.integers(0, 16, 2, 1, rows).expand_as(scale)
+    feedback = draws.integers(-1, 2, 2, columns, columns) * (draws.integers(0, 16, 2, columns, columns) == 0)
+    yield target.clone(), target, feedback, scale, zero, Scheme(4, -1, False)
 
 
 ROUND_BLOCK = FastPath(round_block, "round_block:round_block", _trials)
