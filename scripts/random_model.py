@@ -6,7 +6,7 @@ python scripts/random_model.py deepseek-v3 FOLDER --layers 1 --experts 32 --fp8 
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -48,10 +48,17 @@ SHAPES = {
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BLOCK, CHUNK_ROWS = 128, 4096
+LAYER_FILE = "layer-{}.safetensors"
 
 
 def write_model(
-    shape: str, folder: Path, layers: int | None, experts: int | None, fp8: bool = False, hollow: bool = False
+    shape: str,
+    folder: Path,
+    layers: int | None,
+    experts: int | None,
+    fp8: bool = False,
+    hollow: bool = False,
+    hollow_layers: Sequence[int] = (),
 ) -> None:
     """With fewer `layers` than the real model, all have experts. A `hollow` checkpoint has headers and holes."""
     torch.manual_seed(0)
@@ -69,15 +76,16 @@ def write_model(
     config.save_pretrained(folder)
     files: dict[str, dict[str, Entry]] = {}
     for name, blank in model.state_dict().items():
-        file = f"layer-{name.split('.')[2]}.safetensors" if ".layers." in name else "outer.safetensors"
+        file = LAYER_FILE.format(name.split(".")[2]) if ".layers." in name else "outer.safetensors"
         for key, dtype, size in on_disk(name, tuple(blank.shape), fp8):
             files.setdefault(file, {})[key] = Entry(Folder(str(folder)), file, 0, dtype, size)
     for file, entries in files.items():
+        is_hollow = hollow or file in map(LAYER_FILE.format, hollow_layers)
         with (folder / file).open("wb") as stream:
             stream.write(encode_header(entries))
-            if hollow:
+            if is_hollow:
                 stream.truncate(stream.tell() + sum(entry.nbytes for entry in entries.values()))
-            for key, entry in () if hollow else entries.items():
+            for key, entry in () if is_hollow else entries.items():
                 for start in range(0, entry.shape[0], CHUNK_ROWS):
                     chunk = random_values(key, entry, min(CHUNK_ROWS, entry.shape[0] - start), entries)
                     stream.write(chunk.cpu().view(torch.uint8).numpy())
