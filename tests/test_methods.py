@@ -38,7 +38,9 @@ def test_awq_scores_from_the_gram_matrix_what_running_the_data_would(linear):
 @pytest.mark.parametrize("method", [awq, refined])
 def test_channel_scales_are_finite_and_beat_no_scaling(linear, method):
     weight, inputs = linear
-    (scales,) = method.channel_scales(Problem(weight[None], Statistics.of(inputs), SCHEME, 0.1), lambda values: values)
+    (scales,) = method.channel_scales(
+        Problem(weight[None], Statistics.with_magnitude(inputs), SCHEME, 0.1), lambda values: values
+    )
     assert scales.isfinite().all()
     assert output_error(weight, inputs, scales) < 0.7 * output_error(weight, inputs, 1)
 

@@ -3,7 +3,7 @@
 A token counts by its routing weight, which is what its error is multiplied by.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torch import Tensor
@@ -28,12 +28,10 @@ class OurStream:
 
     def down(self, rounded: ExpertGroup, down_scales: Tensor) -> Statistics:
         """`rounded` has its first projections as they are stored."""
-        return self._behind_first(rounded)
+        return Statistics.stack([Statistics.of(hidden) for hidden in self._behind_first(rounded)])
 
-    def _behind_first(self, group: ExpertGroup) -> Statistics:
-        return Statistics.stack(
-            [Statistics.of(group.weighted_activations(i, r.inputs, r.gates)) for i, r in self.each()]
-        )
+    def _behind_first(self, group: ExpertGroup) -> Iterator[Tensor]:
+        return (group.weighted_activations(index, rows.inputs, rows.gates) for index, rows in self.each())
 
 
 class SourceStream(OurStream):
@@ -42,7 +40,7 @@ class SourceStream(OurStream):
     @cached_property
     def unscaled_down(self) -> Statistics:
         """Of down's inputs in the source, to choose its channel scales by."""
-        return self._behind_first(self.source)
+        return Statistics.stack([Statistics.with_magnitude(hidden) for hidden in self._behind_first(self.source)])
 
     def first(self) -> Statistics:
         return super().first() if self.input_scales is None else super().first().divided(self.input_scales)
@@ -66,14 +64,15 @@ class BothStreams(OurStream):
         self.pooled, self.unrouted = pooled, unrouted.of(ANY_EXPERT)
         self._wanted = [self._source_hidden(index, rows) for index, rows in self.each()]
         indices = range(len(source.ids))
-        self._down_prior = Statistics.stack([Statistics.of(self._source_hidden(i, self.unrouted)) for i in indices])
+        priors = [Statistics.with_magnitude(self._source_hidden(index, self.unrouted)) for index in indices]
+        self._down_prior = Statistics.stack(priors)
 
     @property
     def unscaled_down(self) -> Statistics:
-        return Statistics.stack([Statistics.of(hidden) for hidden in self._wanted]) + self._down_prior
+        return Statistics.stack([Statistics.with_magnitude(hidden) for hidden in self._wanted]) + self._down_prior
 
     def first(self) -> Statistics:
-        scales = 1 if self.input_scales is None else self.input_scales
+        scales = 1 if self.input_scales is None else self.input_scales.to(self.unrouted.gates.dtype)
         own = Statistics.stack(
             [Statistics.of(r.inputs.mul_(r.gates), (r.source_inputs / scales).mul_(r.gates)) for _, r in self.each()]
         )
@@ -88,7 +87,7 @@ class BothStreams(OurStream):
             [
                 Statistics.of(
                     rounded.weighted_activations(i, rows.inputs, rows.gates),
-                    self._wanted[i] / down_scales[i],
+                    self._wanted[i] / down_scales[i].to(rows.gates.dtype),
                     _owed(rows),
                 )
                 for i, rows in self.each()

@@ -1,10 +1,9 @@
 """The calibration rows of one group of experts, as they travel from the lanes to the group's task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +18,27 @@ ANY_EXPERT = -1
 """Marks slots of tokens taken whatever their routing, which stand in for those that calibration did not show."""
 
 
-class ExpertRows(NamedTuple):
-    """One expert's rows. With a single stream, `source_inputs` are the `inputs` and nothing is `lost`."""
+@dataclass(frozen=True)
+class ExpertRows:
+    """One expert's rows, each kind gathered when it is first asked for."""
 
     gates: Tensor
     """[rows, 1]"""
-    inputs: Tensor
-    source_inputs: Tensor
-    lost: Tensor | None = None
-    """What the layer's output lacks, over the sum of the token's squared routing weights."""
+    tokens: Tensor
+    matrices: tuple[Tensor, ...]
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self.matrices[0].index_select(0, self.tokens)
+
+    @cached_property
+    def source_inputs(self) -> Tensor:
+        return self.matrices[1].index_select(0, self.tokens)
+
+    @cached_property
+    def lost(self) -> Tensor | None:
+        """What the layer's output lacks, over the sum of the token's squared routing weights."""
+        return self.matrices[2].index_select(0, self.tokens) if self.matrices[2:] else None
 
 
 @dataclass(frozen=True)
@@ -35,23 +46,26 @@ class RoutedRows:
     """A token is held once, however many of the group's experts it goes to. A slot is one token for one expert."""
 
     matrices: tuple[Tensor, ...]
-    """[tokens, H] each, in the order of `ExpertRows`."""
+    """[tokens, H] each: the inputs, and with two streams the source's, and perhaps what is lost."""
     slot_tokens: Tensor
     slot_experts: Tensor
     slot_gates: Tensor
 
     @classmethod
-    def routed(cls, routing: Routing, extras: Sequence[Tensor], group: range, cap: int) -> "RoutedRows":
-        """At most `cap` tokens for each expert."""
-        tokens, experts, gates = [], [], []
-        for expert in group:
-            kept, weights = routing.sample(expert, cap)
-            tokens.append(kept)
-            experts.append(torch.full_like(kept, expert))
-            gates.append(weights)
-        distinct, slot_tokens = torch.cat(tokens).unique(return_inverse=True)
-        matrices = tuple(matrix.index_select(0, distinct) for matrix in (routing.own.hidden, *extras))
-        return cls(matrices, slot_tokens, torch.cat(experts), torch.cat(gates))
+    def routed(cls, shards: Iterable[tuple[Routing, Sequence[Tensor], int]], group: range) -> "RoutedRows":
+        """From each shard's routing, its further matrices, and the most tokens that it may give to an expert."""
+        slots, picks, count = [], [], 0
+        for routing, extras, cap in shards:
+            tokens, gates = zip(*(routing.sample(expert, cap) for expert in group), strict=True)
+            experts = [torch.full_like(kept, expert) for kept, expert in zip(tokens, group, strict=True)]
+            distinct, places = torch.cat(tokens).unique(return_inverse=True)
+            slots.append((places + count, torch.cat(experts), torch.cat(gates)))
+            picks.append(((routing.own.hidden, *extras), distinct, slice(count, count := count + len(distinct))))
+        matrices = tuple(matrix.new_empty(count, matrix.shape[1]) for matrix in picks[0][0])
+        for sources, distinct, span in picks:
+            for source, matrix in zip(sources, matrices, strict=True):
+                torch.index_select(source, 0, distinct, out=matrix[span])
+        return cls(matrices, *map(joined, zip(*slots, strict=True)))
 
     @classmethod
     def unrouted(cls, routing: Routing, extras: Sequence[Tensor], count: int) -> "RoutedRows":
@@ -75,9 +89,8 @@ class RoutedRows:
     def of(self, expert: int) -> ExpertRows:
         """In the order of the shards."""
         slots = self._sorted.order[self._sorted.span(expert)]
-        tokens, gates = self.slot_tokens[slots], self.slot_gates[slots, None].to(self.matrices[0].dtype)
-        inputs, *extras = (matrix.index_select(0, tokens) for matrix in self.matrices)
-        return ExpertRows(gates, inputs, *(extras or [inputs]))
+        gates = self.slot_gates[slots, None].to(self.matrices[0].dtype)
+        return ExpertRows(gates, self.slot_tokens[slots], self.matrices)
 
     def input_statistics(self, first: int, count: int) -> Statistics:
         """Of the `inputs` times the `gates` of `count` experts from the `first`."""

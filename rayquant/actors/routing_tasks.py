@@ -36,7 +36,7 @@ class Dealer:
         """One at a time, since together they hold every token several times."""
         for group in self.worker.plan.expert_groups(self.layer):
             caps = self._shares(self.worker.recipe.max_expert_tokens)
-            yield RoutedRows.join([RoutedRows.routed(*shard, group, cap) for shard, cap in caps])
+            yield RoutedRows.routed(((*shard, cap) for shard, cap in caps), group)
 
     def unrouted(self) -> RoutedRows:
         return RoutedRows.join([RoutedRows.unrouted(*shard, count) for shard, count in self._shares(PRIOR_TOKENS)])

@@ -38,7 +38,9 @@ def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) ->
         for one in worker.passes.of(weights, lane, last_use=is_all):
             for site, total in zip(sites, sums, strict=True):
                 inputs = one.run.input_of(site.tap)
-                total.add(Statistics.of(inputs) if is_all else _for_scales(inputs, worker.plan.execution.tokens))
+                total.add(
+                    Statistics.with_magnitude(inputs) if is_all else _for_scales(inputs, worker.plan.execution.tokens)
+                )
             if deals:
                 routings.append(Routing.of(one.run, worker.recipe.calibration_top_k))
             yield one
@@ -89,14 +91,14 @@ def checked(worker: Worker, stored: Striped[Statistics]) -> Statistics:
 def _for_scales(inputs: Tensor, all_tokens: int) -> Statistics:
     """Channel scales need only a sample of the tokens. An odd stride meets every position in rows of 2^k tokens."""
     stride = max(0, all_tokens // max(_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN * inputs.shape[1]) - 1) | 1
-    sample = Statistics.of(inputs[:: min(stride, _LONGEST_STRIDE)].contiguous())
+    sample = Statistics.with_magnitude(inputs[:: min(stride, _LONGEST_STRIDE)].contiguous())
     return replace(sample, tokens=torch.full_like(sample.tokens, len(inputs)))
 
 
 def _paired(site: Site, ours: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
     inputs, source_inputs = ours.input_of(site.tap), source.input_of(site.tap)
     if not site.residual:
-        return Statistics.of(inputs, source_inputs if scales is None else source_inputs / scales)
+        return Statistics.of(inputs, source_inputs if scales is None else source_inputs / scales.to(inputs.dtype))
     lost = (source.input_of(site.residual.tap) - ours.input_of(site.residual.tap)) / site.residual.gain
     # The drift of the outputs has fewer rows than that of the inputs, and is all that a refit needs.
     drift = source_inputs - inputs if scales is None else source_inputs.addcmul(inputs, -scales.to(inputs.dtype))

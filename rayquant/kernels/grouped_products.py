@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, linear
 
 from rayquant.kernels.fast_path import Draws, FastPath
-from rayquant.kernels.products import gram, magnitude
+from rayquant.kernels.products import gram
 
 # grouped_mm wants rows of a multiple of 16 bytes.
 _ALIGNED_COLUMNS = 8
 
 
-def gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 XᵀX [E, K, K] and Σ|x| [E, K] for each run of the rows `inputs[tokens] * gates[:, None]`."""
+def gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> Tensor:
+    """float32 XᵀX [E, K, K] for each run of the rows `inputs[tokens] * gates[:, None]`."""
     return GATHERED_GRAMS.on(inputs.device, inputs.dtype)(inputs, tokens, gates.to(inputs.dtype), bounds)
 
 
@@ -38,10 +38,9 @@ def _runs(bounds: Tensor) -> list[slice]:
     return [slice(*pair) for pair in pairwise(bounds.tolist())]
 
 
-def _gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    each = (inputs.index_select(0, tokens[run]).mul_(gates[run, None]) for run in _runs(bounds))
-    grams, magnitudes = zip(*((gram(rows), magnitude(rows)) for rows in each), strict=True)
-    return grams[0][None] if len(grams) == 1 else torch.stack(grams), torch.stack(magnitudes)
+def _gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> Tensor:
+    grams = [gram(inputs.index_select(0, tokens[run]).mul_(gates[run, None])) for run in _runs(bounds)]
+    return grams[0][None] if len(grams) == 1 else torch.stack(grams)
 
 
 def _grouped_linear(inputs: Tensor, stack: Tensor, bounds: Tensor) -> Tensor:

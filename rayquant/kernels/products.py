@@ -48,11 +48,6 @@ def gram(inputs: Tensor) -> Tensor:
     return result
 
 
-def magnitude(inputs: Tensor) -> Tensor:
-    """Σ|x| for [tokens, K]."""
-    return inputs.abs().sum(0, dtype=torch.float32)
-
-
 Term = TypeVar("Term")
 
 

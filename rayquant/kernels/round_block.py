@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
+_RUN, _CPU_LANES = 16, 8192
 
 
 def rounder_for(device: torch.device) -> BlockRounder:
@@ -24,29 +26,33 @@ def round_block(
 
     Each error goes to the later columns through the lower triangle of `feedback`, so `wanted` ends as what was rounded.
     """
-    levels, error = torch.empty_like(wanted), torch.empty_like(wanted)
-    values, targets, rounded, errors = (tensor.unbind(1) for tensor in (wanted, target, levels, error))
-    scales, neighbours = scale.expand_as(wanted).unbind(1), feedback.diagonal(-1, 1, 2)[..., None].unbind(1)
-    if not scheme.symmetric:
-        lows, highs = (bound.expand_as(wanted).unbind(1) for bound in (-zero, scheme.top - zero))
-    for column, level in enumerate(rounded):
-        torch.div(values[column], scales[column], out=level).round_()
-        if scheme.symmetric:
-            level.clamp_(-scheme.middle, scheme.middle - 1)
-        else:
-            level.clamp_(lows[column], highs[column])
-        torch.addcmul(targets[column], level, scales[column], value=-1, out=errors[column])
-        done = column + 1
-        if done == len(values):
-            break
-        # Each finished run of 2^k columns updates the next 2^k: one product a column, most of them tiny.
-        run = done & -done
-        if run == 1:
-            values[done].addcmul_(errors[column], neighbours[column])
-        else:
-            ahead, behind = slice(done, done + run), slice(done - run, done)
-            wanted[:, ahead].add_(torch.bmm(feedback[:, ahead, behind], error[:, behind]))
+    levels, error = torch.empty_like(wanted), wanted.clone()
+    shares = feedback.tril(-1)
+    shares.diagonal(dim1=1, dim2=2).fill_(1)
+    bounds = (-zero).expand_as(wanted), (scheme.top - zero).expand_as(wanted)
+    tensors = wanted, target, scale.expand_as(wanted), *bounds, levels, error
+    # On a CPU, as much at a time as stays in its cache.
+    batch, step = wanted.shape[0], max(1, _CPU_LANES // wanted.shape[2]) if wanted.is_cpu else len(wanted)
+    for some in (slice(start, start + step) for start in range(0, batch, step)):
+        for start in range(0, wanted.shape[1], _RUN):
+            run = slice(start, start + _RUN)
+            if start:
+                error[some, run].baddbmm_(shares[some, run, :start], error[some, :start])
+            _round_run(shares[some, run, run], *(tensor[some, run] for tensor in tensors))
     return levels, error
+
+
+def _round_run(*tensors: Tensor) -> None:
+    """`error` starts as what is wanted. On a CPU this runs in NumPy, whose calls cost a third of torch's."""
+    library: Any = np if tensors[0].is_cpu else torch
+    shares, *arrays = (tensor.numpy() if library is np else tensor for tensor in tensors)
+    errors, nearest = arrays[-1], np.rint if library is np else torch.round
+    columns = zip(*(array.swapaxes(0, 1)[:, :, None] for array in arrays), strict=True)
+    for done, (value, target, scale, low, high, level, error) in enumerate(columns, start=1):
+        library.matmul(shares[:, done - 1 : done, :done], errors[:, :done], out=value)
+        nearest(library.divide(value, scale, out=level), out=level)
+        library.minimum(library.maximum(level, low, out=level), high, out=level)
+        library.subtract(target, library.multiply(level, scale, out=error), out=error)
 
 
 def _trials(draws: Draws, columns: int, rows: int = 48) -> Iterator[tuple[Any, ...]]:

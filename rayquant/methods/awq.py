@@ -21,6 +21,7 @@ _MAX_SCALE = 100.0
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     statistics = problem.statistics
+    assert statistics.magnitude is not None
     matrices = zip(problem.weight, statistics.gram, tie(statistics.magnitude), strict=True)
     return torch.stack([_best_scales(*matrix, tie, problem.scheme, problem.weight_term) for matrix in matrices])
 

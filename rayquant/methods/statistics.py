@@ -15,8 +15,8 @@ class Statistics:
 
     gram: Tensor
     """[B, K, K]: H = XᵀX, so that a change ΔW of the weights costs tr(ΔW H ΔWᵀ) in the output."""
-    magnitude: Tensor
-    """[B, K]: Σ|x|."""
+    magnitude: Tensor | None
+    """[B, K]: Σ|x|, which only a search for channel scales may need."""
     tokens: Tensor
     """[B]"""
     input_drift: Tensor | None = None
@@ -30,12 +30,16 @@ class Statistics:
         difference = None if source_inputs is None else (source_inputs - inputs).to(inputs.dtype)
         drifts = (None if left is None else products.cross(left, inputs)[None] for left in (difference, lost))
         tokens = torch.full([1], len(inputs), device=inputs.device)
-        return cls(products.gram(inputs)[None], products.magnitude(inputs)[None], tokens, *drifts)
+        return cls(products.gram(inputs)[None], None, tokens, *drifts)
+
+    @classmethod
+    def with_magnitude(cls, inputs: Tensor) -> "Statistics":
+        return replace(cls.of(inputs), magnitude=inputs.abs().sum(0, dtype=torch.float32)[None])
 
     @classmethod
     def of_gathered(cls, inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> "Statistics":
         """For each run of the rows `inputs[tokens] * gates[:, None]` between two neighbouring `bounds`."""
-        return cls(*gathered_grams(inputs, tokens, gates, bounds), bounds.diff().long())
+        return cls(gathered_grams(inputs, tokens, gates, bounds), None, bounds.diff().long())
 
     @classmethod
     def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":
@@ -86,7 +90,7 @@ class Statistics:
         rows, columns = scales[..., None], scales[..., None, :]
         return Statistics(
             (self.gram / rows).div_(columns),
-            self.magnitude / scales,
+            None if self.magnitude is None else self.magnitude / scales,
             self.tokens,
             None if self.input_drift is None else (self.input_drift / rows).div_(columns),
             None if self.output_drift is None else self.output_drift / columns,

@@ -106,7 +106,7 @@ class ExpertGroup:
         """What the expert adds to the layer's sum, in float32."""
         if self._weights_inputs:
             return self.outputs(index, (inputs * gates).to(inputs.dtype)).float()
-        return self.outputs(index, inputs).float() * gates
+        return self.outputs(index, inputs).float().mul_(gates)
 
     @property
     def _weights_inputs(self) -> bool:

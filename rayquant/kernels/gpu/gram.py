@@ -21,7 +21,7 @@ def _weighted_rows(rows, gate, live, column, columns):  # type: ignore[no-untype
 
 @triton.jit
 def _gram(  # type: ignore[no-untyped-def]
-    inputs, tokens, gates, bounds, grams, magnitudes, columns, COLUMNS: tl.constexpr, SLOTS: tl.constexpr
+    inputs, tokens, gates, bounds, grams, columns, COLUMNS: tl.constexpr, SLOTS: tl.constexpr
 ):
     across, down, run = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     if down <= across:
@@ -39,26 +39,17 @@ def _gram(  # type: ignore[no-untyped-def]
         tl.store(gram + row.to(tl.int64)[:, None] * columns + column[None, :], total, mask=mask)
         if down < across:
             tl.store(gram + column.to(tl.int64)[None, :] * columns + row[:, None], total, mask=mask)
-        else:
-            # In a loop of its own, which spares the other tiles a reduction in each step.
-            magnitude = tl.zeros([COLUMNS], tl.float32)
-            for start in range(first, end, SLOTS):
-                slot = start + tl.arange(0, SLOTS)
-                rows = inputs + tl.load(tokens + slot, mask=slot < end, other=0) * columns
-                gate = tl.load(gates + slot, mask=slot < end, other=0.0).to(tl.float32)
-                magnitude += tl.sum(tl.abs(_weighted_rows(rows, gate, slot < end, row, columns).to(tl.float32)), 0)
-            tl.store(magnitudes + run * columns + row, magnitude, mask=row < columns)
 
 
-def gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+def gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> Tensor:
     runs, columns = len(bounds) - 1, inputs.shape[1]
     grams = inputs.new_empty(runs, columns, columns, dtype=torch.float32)
-    magnitudes, tiles = grams.new_empty(runs, columns), triton.cdiv(columns, _TILE_COLUMNS)
+    tiles = triton.cdiv(columns, _TILE_COLUMNS)
     _gram[tiles, tiles, runs](
         *(tensor.contiguous() for tensor in (inputs, tokens, gates, bounds)),
-        *(grams, magnitudes, columns),
+        *(grams, columns),
         COLUMNS=_TILE_COLUMNS,
         SLOTS=_STEP_BYTES // inputs.itemsize,
         num_warps=8,
     )
-    return grams, magnitudes
+    return grams
