@@ -1,5 +1,5 @@
 # DeepSeek-V3 and R1, from their FP8 releases.
-# rayquant plan deepseek-ai/DeepSeek-V3 --config configs/deepseek-v3.yaml
+# rayquant plan deepseek-ai/DeepSeek-V3 --config deepseek-v3
 method: refined
 bits: 4
 # Each of 8 ranks holds 256 of an expert's 2,048 channels.

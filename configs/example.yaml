@@ -1,4 +1,4 @@
-# rayquant quantize MODEL OUT --config configs/example.yaml --calibration FILE
+# rayquant quantize MODEL OUT --config example --calibration FILE
 # docs/settings.md lists every key. Flags override this file.
 method: gptq
 bits: 4

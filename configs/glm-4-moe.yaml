@@ -1,5 +1,5 @@
 # GLM-4.5 and GLM-4.6.
-# rayquant plan zai-org/GLM-4.5 --config configs/glm-4-moe.yaml
+# rayquant plan zai-org/GLM-4.5 --config glm-4-moe
 method: refined
 bits: 4
 # Each of 8 ranks holds 192 of an expert's 1,536 channels. GLM-4.5-Air's 176 fit no group that the engines take.

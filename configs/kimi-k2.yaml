@@ -1,5 +1,5 @@
 # Kimi K2, from its FP8 or INT4 release.
-# rayquant plan moonshotai/Kimi-K2-Instruct --config configs/kimi-k2.yaml
+# rayquant plan moonshotai/Kimi-K2-Instruct --config kimi-k2
 method: refined
 bits: 4
 # Each of 8 ranks holds 256 of an expert's 2,048 channels.

@@ -1,5 +1,5 @@
 # Qwen3-235B-A22B and Qwen3-30B-A3B.
-# rayquant plan Qwen/Qwen3-235B-A22B --config configs/qwen3-moe.yaml
+# rayquant plan Qwen/Qwen3-235B-A22B --config qwen3-moe
 method: refined
 bits: 4
 # No group_size, so the largest that fits a rank's slice of an expert is taken: 64 for 235B, and 32 for 30B.

@@ -25,11 +25,12 @@ def quantize(
 ) -> Summary:
     """Quantize `model`, a folder, URI or hub id, into `out`. The same call again resumes.
 
-    `settings` are the fields of `rayquant.settings.Settings`, and override those of the recipe file `config`.
-    `on_event` is told of progress, from any thread. Raises `RayquantError`.
+    `settings` are the fields of `rayquant.settings.Settings`, and override those of `config`, a recipe's file
+    or name. `on_event` is told of progress, from any thread. Raises `RayquantError`.
     """
     from rayquant.actors.pool import open_pool
     from rayquant.pipeline.request import Request
+    from rayquant.pipeline.trace import tracing
 
     started = time.monotonic()
     with _system_errors_explained():
@@ -40,12 +41,13 @@ def quantize(
             summary = Job(request, on_event, started).conclude()
             on_event(Notice(f"{request.out} already holds the result of this job."))
             return summary
-        on_event(Stage("starting"))
-        earlier = request.work.earlier_execution()
-        with open_pool(request.settings, on_event, earlier.threads if earlier else None) as pool:
-            from rayquant.pipeline.job import Job
+        with tracing(request.trace, on_event) as listener:
+            listener(Stage("starting"))
+            earlier = request.work.earlier_execution()
+            with open_pool(request.settings, listener, earlier.threads if earlier else None) as pool:
+                from rayquant.pipeline.job import Job
 
-            return Job(request, on_event, started).run(pool)
+                return Job(request, listener, started).run(pool)
 
 
 def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | None = None, **settings: Any) -> Forecast:
@@ -86,6 +88,7 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     from rayquant.calibration.sources import check_sources
     from rayquant.pipeline.request import downloads
     from rayquant.pipeline.source import Source
+    from rayquant.pipeline.timing import TimeLeft
 
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
@@ -94,7 +97,7 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
             Source.open(one, downloads(chosen), chosen.trust_remote_code) for one in (model, checkpoint)
         )
         on_event(Stage("starting"))
-        with open_pool(chosen, on_event) as pool:
+        with open_pool(chosen, TimeLeft(on_event, is_pipelined=True)) as pool:
             from rayquant.pipeline import evaluation
 
             return evaluation.evaluate(source, candidate, chosen, pool)
@@ -105,6 +108,7 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
 
     `settings` are the fields of `rayquant.settings.ExportSettings`. Raises `RayquantError`.
     """
+    from rayquant.pipeline.request import hub_id
     from rayquant.pipeline.source import Source
     from rayquant.storage import Folder
 
@@ -113,7 +117,7 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
         source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code)
         from rayquant.pipeline import export as exporting
 
-        return exporting.export(source, Folder.at(out), chosen)
+        return exporting.export(source, Folder.at(out), chosen, hub_id(checkpoint, source))
 
 
 def load(checkpoint: PathLike, **settings: Any) -> Any:

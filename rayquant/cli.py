@@ -21,7 +21,10 @@ from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, Se
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(help="A folder, an s3:// or gs:// URI, or an id on the Hugging Face hub.")]
-RecipeFile = Annotated[str | None, typer.Option(help="A YAML recipe with any settings; flags win.", metavar="FILE")]
+RecipeFile = Annotated[
+    str | None,
+    typer.Option(help="A YAML recipe with any settings, or a built-in one's name; flags win.", metavar="FILE|NAME"),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 _INTERRUPTED = 130
 

@@ -44,8 +44,7 @@ class ProgressDisplay:
         )
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=None)
-        self._layers = self._first = self._done = 0
-        self._began = self._last_line = self._last_layer = time.monotonic()
+        self._layers, self._time_left, self._last_line = 0, "", time.monotonic()
 
     def __enter__(self) -> Self:
         # Ray reports a lost node on standard output, which is for results.
@@ -64,27 +63,21 @@ class ProgressDisplay:
             case Notice(message):
                 self._say(message)
             case Started(layers, first_layer):
-                self._layers, self._first, self._done, self._began = layers, first_layer, first_layer, time.monotonic()
+                self._layers = layers
                 self._bar.update(self._task, total=layers, completed=first_layer)
             case Stage(name, layer):
-                text = (name if layer is None else f"layer {layer}: {name}") + self._time_left()
+                text = (name if layer is None else f"layer {layer}: {name}") + self._time_left
                 self._bar.update(self._task, description=text)
                 if self._bar.disable and (name == "assembling" or time.monotonic() - self._last_line > _QUIET_SECONDS):
                     self._say(text)
-            case LayerDone(layer, fallbacks, check):
-                self._done, self._last_layer = self._done + 1, time.monotonic()
-                self._bar.update(self._task, completed=self._done)
+            case LayerDone(layer, fallbacks, check, seconds_left):
+                self._time_left = f", {_duration(seconds_left)} left" if seconds_left else ""
+                self._bar.update(self._task, completed=layer + 1)
                 if self._layer_lines:
-                    facts = [f"layer {layer}: committed ({self._done}/{self._layers})"]
+                    facts = [f"layer {layer}: committed ({layer + 1}/{self._layers})"]
                     facts += [f"check rows: {_drift(check)}"] if check else []
                     facts += [f"{fallbacks} fallbacks"] if fallbacks else []
-                    self._say(", ".join(facts) + self._time_left())
-
-    def _time_left(self) -> str:
-        if not self._first < self._done < self._layers:
-            return ""
-        per_layer = (self._last_layer - self._began) / (self._done - self._first)
-        return f", {_duration(per_layer * (self._layers - self._done))} left"
+                    self._say(", ".join(facts) + self._time_left)
 
     def _say(self, text: str) -> None:
         self._last_line = time.monotonic()
@@ -109,9 +102,9 @@ def summary_lines(summary: Summary) -> list[str]:
             f"Quantized {len(records):,} linears{f' ({len(experts):,} routed experts)' if experts else ''}{data}.",
             f"Relative error: mean {fmean(r.error for r in records):.4f}, worst {worst.error:.4f} in {worst.module}.",
         ]
-        kinds = Counter(record.fallback.partition(":")[0] for record in records if record.fallback)
+        kinds = Counter(record.fallback_kind for record in records if record.fallback)
         lines += [f"Fallback for {count:,} linears: {kind}." for kind, count in kinds.items()]
-        lines.append("Each linear has a row in rayquant-report.parquet.")
+        lines.append("See rayquant-report.html there; each linear has a row in rayquant-report.parquet.")
     if scores := summary.report.scores:
         lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
     return lines

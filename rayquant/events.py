@@ -1,7 +1,7 @@
 """What a job tells its caller while it runs, and when it ends."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -41,6 +41,8 @@ class LayerDone:
     layer: int
     fallbacks: int
     check: LayerCheck | None
+    seconds_left: float | None = None
+    """An estimate for the layers that remain."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class LinearRecord:
     peak_memory_bytes: int = 0
     actor: int = 0
 
+    @property
+    def fallback_kind(self) -> str:
+        return self.fallback.partition(":")[0]
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -108,6 +114,8 @@ class Report:
     checks: tuple[LayerCheck, ...]
     scores: Scores | None
     """Of the check rows."""
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    """The time of the actors' tasks, summed over the actors and over the job's runs."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ class Summary:
     report: Report
     check_origin: str
     weight_bytes: int
-    """0 until the job is finished."""
+    """With the adapter, if there is one. 0 until the job is finished."""
     seconds: float
     """Of this run alone."""
     estimated_seconds: float | None = None

@@ -3,14 +3,14 @@
 import difflib
 import os
 import reprlib
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from rayquant.calibration.sources import Sources
-from rayquant.errors import RayquantError, first_line
+from rayquant.errors import RayquantError
+from rayquant.recipes import read_recipe
 from rayquant.rules import PRESETS, Bits, GroupSize, Rule, from_digits
 
 GROUP_SIZES = range(128, 0, -16)
@@ -263,7 +263,9 @@ class Settings(ClusterSettings, ResultSettings):
     save_every: float = Field(
         600, ge=0, description="Seconds between saves of the activations. A resume replays the layers since the last."
     )
-    trace: Location = Field(None, description="Write a timeline of this run's tasks to this file, for Perfetto.")
+    trace: Location = Field(
+        None, description="Write a timeline of this run's tasks, for Perfetto, to this file outside OUT."
+    )
     shard_size: int = Field(5000, ge=1, description="The most megabytes in one of the output's weight files.")
 
 
@@ -317,8 +319,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[str] | None = None) -> Model:
-    """Settings from a recipe file, overridden by those that are `given`."""
-    values = _read_recipe(Path(recipe)) if recipe else {}
+    """Settings from a recipe, overridden by those that are `given`."""
+    values = read_recipe(recipe) if recipe else {}
     if given.keys() & set(_DATA_SIZES):
         values = {name: value for name, value in values.items() if name not in _DATA_SIZES}
     values |= given
@@ -341,18 +343,3 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
 def _unknown(kind: str, name: str, model: type[BaseModel]) -> RayquantError:
     nearest = difflib.get_close_matches(name, model.model_fields, n=1, cutoff=0)[0]
     return RayquantError(f"There is no {kind} {name!r}; the nearest is {nearest!r}.")
-
-
-def _read_recipe(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise RayquantError(f"The recipe {path} cannot be read ({error.strerror}).") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise RayquantError(f"The recipe {path} is not valid YAML at line {line} ({error.problem}).") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise RayquantError(f"The recipe {path} is not valid YAML ({first_line(error)}).") from None
-    if not isinstance(content, dict | None):
-        raise RayquantError(f"The recipe {path} should be a mapping of settings, such as 'bits: 4'.")
-    return {str(key).replace("-", "_"): value for key, value in (content or {}).items()}

@@ -85,7 +85,9 @@ def test_bad_input_is_one_sentence(models, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, rayquant.cli; assert not {'torch', 'ray', 'transformers', 'pyarrow'} & sys.modules.keys()"
+    code = (
+        "import sys, rayquant.cli; assert not {'torch', 'ray', 'transformers', 'pyarrow', 'pygal'} & sys.modules.keys()"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -53,7 +53,7 @@ def test_there_and_back_gives_the_same_files(made, tmp_path, name, asymmetric):
     assert result.weight_bytes == sum(tensor.nbytes for tensor in tensors_of(tmp_path / "there").values())
     assert "Do not load the result with transformers" in " ".join(result.cautions)
     rayquant.export(tmp_path / "there", tmp_path / "back", format="compressed-tensors")
-    wanted = {name: digest for name, digest in digests(start, "*").items() if not name.startswith("rayquant")}
+    wanted = {name: digest for name, digest in digests(start, "*").items() if name != "rayquant.json"}
     assert digests(tmp_path / "back", "*") == wanted
 
 
@@ -188,7 +188,7 @@ def test_a_failed_export_leaves_nothing_and_a_killed_one_can_be_repeated(made, t
         (new / name).touch()
     rayquant.export(start, new, format="gptq")
     assert same_weights(new, start)
-    assert not list(new.glob("rayquant*"))
+    assert not list(new.glob("rayquant-export*"))
 
 
 def test_the_codes_are_read_once_and_a_linear_at_a_time(made, tmp_path, monkeypatch):

@@ -11,9 +11,11 @@ from rayquant.formats.adapter import is_adapters
 from rayquant.formats.tensor_files import INDEX_FILE
 from rayquant.pipeline import shards
 from rayquant.pipeline.assembly import WRITERS, write_config
+from rayquant.pipeline.documents import DOCUMENT_FILES, weight_bytes, write_documents
 from rayquant.pipeline.export_dense import dense_tensors
 from rayquant.pipeline.export_packed import Repacking
 from rayquant.pipeline.model_facts import module_of, named_for
+from rayquant.pipeline.report import read_origin, read_report
 from rayquant.pipeline.source import Source
 from rayquant.settings import ExportSettings
 from rayquant.storage import Folder
@@ -22,24 +24,28 @@ from rayquant.storage import Folder
 _MARK = "rayquant-export.unfinished"
 
 
-def export(source: Source, out: Folder, settings: ExportSettings) -> Exported:
+def export(source: Source, out: Folder, settings: ExportSettings, hub_id: str | None = None) -> Exported:
     _check_folder(out)
     if not source.quantization:
         raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
     source, facts = named_for(settings.format, source)
     if settings.format == "dense":
-        tensors, config, cautions = dense_tensors(facts), None, []
+        tensors, config, cautions, output = dense_tensors(facts), None, [], None
     else:
         repacking = Repacking(facts, settings.format)
         tensors, config, cautions = repacking.tensors(), repacking.config, repacking.layout.engine_cautions()
+        output = repacking.layout.for_engines
+    # No weight changes, so the figures of the job that made the codes still hold.
+    job = (read_report(source.folder), origin) if (origin := read_origin(source.folder)) else None
     with _unfinished(out, source):
-        size = shards.write_index(out, _write_shards(out, tensors, settings.shard_size * 10**6))
+        shards.write_index(out, _write_shards(out, tensors, settings.shard_size * 10**6))
         if settings.format != "dense":
             shards.write_adapter(out, {key: entry for key, entry in source.entries.items() if is_adapters(key)})
         for name in source.side_files():
             source.folder.copy(name, out)
+        write_documents(out, source, origin.base_model if origin else hub_id, output, job)
         write_config(out, source, config)
-    return Exported(str(out), settings.format, size, tuple(cautions))
+    return Exported(str(out), settings.format, weight_bytes(out), tuple(cautions))
 
 
 def _check_folder(out: Folder) -> None:
@@ -58,7 +64,7 @@ def _unfinished(out: Folder, source: Source) -> Iterator[None]:
     except BaseException:
         with suppress(OSError, RayquantError):  # the failure may well be the storage's own
             shards.remove_shards(out)
-            for name in (INDEX_FILE, *(file.partition("/")[0] for file in source.side_files()), _MARK):
+            for name in (INDEX_FILE, *DOCUMENT_FILES, *(file.partition("/")[0] for file in source.side_files()), _MARK):
                 out.remove(name)
         raise
     out.remove(_MARK)

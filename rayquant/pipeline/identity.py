@@ -16,6 +16,15 @@ FORMAT_VERSION = 1
 """Of this file and of everything in the work directory."""
 
 
+def check_version(content: dict[str, Any], file: Folder) -> None:
+    """A file that does not say is of the first version."""
+    if (version := content.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+        raise RayquantError(
+            f"{file} has format version {version}, and this rayquant reads only up to {FORMAT_VERSION}; "
+            "upgrade rayquant, or give a new folder."
+        )
+
+
 class Identity(BaseModel):
     """It ends up in the output, which people upload, so it holds no path and no calibration text."""
 
@@ -35,11 +44,7 @@ class Identity(BaseModel):
                 raise RayquantError(f"{folder} holds other files, such as {others[0]}; give a new or empty folder.")
             return None
         content = read_json(folder, JOB_FILE)
-        if content.get("format_version") != FORMAT_VERSION:
-            raise RayquantError(
-                f"{folder / JOB_FILE} has format version {content.get('format_version')}, "
-                f"and this rayquant reads version {FORMAT_VERSION}."
-            )
+        check_version(content, folder / JOB_FILE)
         try:
             return cls.model_validate(content)
         except ValidationError:

@@ -11,18 +11,20 @@ from rayquant.actors.pool import Pool
 from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
 from rayquant.events import Event, Listener, Notice, Report, Stage, Started, Summary
-from rayquant.formats.tensor_files import read_model_headers
 from rayquant.methods.registry import method_of
 from rayquant.pipeline.assembly import Assembler, write_config
 from rayquant.pipeline.dispatch import Dispatcher, drive
+from rayquant.pipeline.documents import weight_bytes, write_documents
 from rayquant.pipeline.forecast import shortfalls
 from rayquant.pipeline.layer_loop import LayerLoop, convert, stop_if_blown_up
 from rayquant.pipeline.lease import Lease
 from rayquant.pipeline.planning import Planner
 from rayquant.pipeline.progress import PROGRESS_FILE, Progress
-from rayquant.pipeline.report import read_report, report_of, write_report
+from rayquant.pipeline.report import read_report, report_of
 from rayquant.pipeline.request import Request
+from rayquant.pipeline.timing import StageClock, TimeLeft
 from rayquant.pipeline.work_directory import Commit
+from rayquant.reporting.origin import Origin
 
 
 class Job:
@@ -39,16 +41,17 @@ class Job:
         self.planner.data = replace(self.planner.data, are_drawn=bool(self.work.samples()))
         self.layers, self._out_lease = len(self.planner.facts.layers), Lease(self.out)
         self._extras: list[Commit] = []
+        self._hub_id, self._clock = request.hub_id, StageClock()
 
     def run(self, pool: Pool) -> Summary:
         plan = self._plan(pool)
-        with self._holding_folders(), self._reporting(pool) as progress:
+        with self._holding_folders(), self._reporting(pool) as time_left:
             pool.assign(self._assignment(plan))
             commits = self._recover(pool, plan)
             if (end := self._early_end(len(commits))) is not None:
                 self._commit_layers(pool, plan, commits, end, lambda *_: None)
-                estimate = progress.seconds_for(0, end) if self.settings.pilot else None
-                return self._summary(report_of(commits), end, estimate)
+                estimate = time_left.seconds_for(0, end) if self.settings.pilot else None
+                return self._summary(report_of(commits, self._clock.take()), end, estimate)
             self._finish(pool, plan, commits)
         return self.conclude()
 
@@ -58,8 +61,7 @@ class Job:
             with self._out_lease.held(self.listener), self.work.lease.held(self.listener):
                 self.work.clear()
                 self.out.remove(PROGRESS_FILE)
-        size = sum(entry.nbytes for entry in read_model_headers(self.out).values())
-        return self._summary(read_report(self.out), self.layers, weight_bytes=size)
+        return self._summary(read_report(self.out), self.layers, weight_bytes=weight_bytes(self.out))
 
     def _plan(self, pool: Pool) -> Plan:
         cluster = pool.cluster()
@@ -87,17 +89,17 @@ class Job:
                 yield
 
     @contextmanager
-    def _reporting(self, pool: Pool) -> Iterator[Progress]:
-        is_pipelined = method_of(self.settings).is_pipelined
-        progress = Progress(self.out, self.settings.method, self.planner.layer_weights(), is_pipelined)
+    def _reporting(self, pool: Pool) -> Iterator[TimeLeft]:
+        progress = Progress(self.out, self.settings.method, self.layers)
 
         def listener(event: Event) -> None:
-            progress(event)
-            self.listener(event)
+            for hear in (self._clock, progress, self.listener):
+                hear(event)
 
-        pool.listener, failure = listener, None
+        time_left = TimeLeft(listener, method_of(self.settings).is_pipelined, self.planner.layer_weights())
+        pool.listener, failure = time_left, None
         try:
-            yield progress
+            yield time_left
         except BaseException as error:
             failure = error
             raise
@@ -144,7 +146,7 @@ class Job:
         with_extras: bool = False,
     ) -> None:
         conversions = self.planner.layout.conversions
-        loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit)
+        loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit, self._clock)
 
         async def convert_extras(tasks: Dispatcher) -> None:
             self._extras.append(await convert(tasks, None, conversions.get(None, ())))
@@ -168,7 +170,10 @@ class Job:
             self._commit_layers(pool, plan, commits, self.layers, assembler.add, with_extras=True)
             self.listener(Stage("assembling"))
             assembler.finish()
-        write_report(self.out, report := report_of(commits, self._extras))
+        report, data = report_of(commits, self._clock.take(), self._extras), self.planner.data
+        origin = Origin.of(self.settings, self._hub_id, data.lengths, data.sampled_tokens, data.check_origin)
+        output = layout.for_engines if self.settings.rounding else None
+        write_documents(self.out, self.source, self._hub_id, output, (report, origin))
         self._out_lease.confirm()
         write_config(self.out, self.source, layout.final_config(report.records), bool(layout.scope.end_schemes))
 

@@ -19,6 +19,7 @@ from rayquant.pipeline.layer_steps import LayerSteps, stamped
 from rayquant.pipeline.layout import Conversion
 from rayquant.pipeline.sizing import cut_lanes, cut_shards
 from rayquant.pipeline.streams import Streams
+from rayquant.pipeline.timing import StageClock
 from rayquant.pipeline.work_directory import Commit, Save, WorkDirectory, save_folder
 from rayquant.settings import Settings
 
@@ -34,6 +35,7 @@ class LayerLoop:
     commits: list[Commit]
     end: int
     on_commit: Callable[[int, Commit], None]
+    clock: StageClock
 
     async def run(self, tasks: Dispatcher, rows: Rows) -> None:
         self._lanes, self._last_save = cut_lanes(self.plan.execution, tasks.pool.count("dense")), time.monotonic()
@@ -96,16 +98,16 @@ class LayerLoop:
         commit, is_last = await self._checked(tasks, layer, await solved), layer == len(self.plan.layers) - 1
         if is_last and commit.check:
             commit = replace(commit, scores=await compare_logits(tasks, self._checks))
-        commit = replace(commit, parts=(*(await converted).parts, *commit.parts))
+        commit = replace(commit, parts=(*(await converted).parts, *commit.parts), stage_seconds=self.clock.take())
         self.work.commit(layer, commit)
         self.commits.append(commit)
         self.on_commit(layer, commit)
         tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
         stop_if_blown_up(commit, self.settings)
         if not is_last and (layer + 1 == self.end or time.monotonic() - self._last_save >= self.settings.save_every):
-            streams = {"rows": outputs, "checks": self._checks}
-            parts = [await s.saved(tasks, f"{save_folder(layer + 1)}/{name}") for name, s in streams.items()]
-            self.work.commit_save(Save(layer + 1, *parts))
+            folder = save_folder(layer + 1)
+            rows = await outputs.saved(tasks, f"{folder}/rows")
+            self.work.commit_save(Save(layer + 1, rows, await self._checks.saved(tasks, f"{folder}/checks")))
             self._last_save = time.monotonic()
 
     async def _checked(self, tasks: Dispatcher, layer: int, commit: Commit) -> Commit:

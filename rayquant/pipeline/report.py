@@ -1,6 +1,6 @@
-"""The Parquet table with a row for each linear and expert projection, and the check rows' results as metadata."""
+"""The Parquet table with a row for each linear and expert projection, and the rest of the report as metadata."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -8,11 +8,13 @@ from pyarrow import parquet
 from pydantic import TypeAdapter
 
 from rayquant.events import LinearRecord, Report
+from rayquant.pipeline.timing import added_up
 from rayquant.pipeline.work_directory import Commit
+from rayquant.reporting.origin import Origin
 from rayquant.storage import Folder
 
 REPORT_FILE = "rayquant-report.parquet"
-_CHECKS = b"rayquant.checks"
+_CHECKS, _ORIGIN = b"rayquant.checks", b"rayquant.origin"
 _SCHEMA = pa.schema(
     {
         "layer": pa.int32(),
@@ -29,14 +31,19 @@ _SCHEMA = pa.schema(
 )
 
 
-def report_of(commits: Sequence[Commit], extras: Sequence[Commit] = ()) -> Report:
+def report_of(commits: Sequence[Commit], later_seconds: Mapping[str, float], extras: Sequence[Commit] = ()) -> Report:
+    """`later_seconds` are those of the tasks that ended after the last commit."""
     records = tuple(record for commit in (*commits, *extras) for record in commit.records)
-    return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores)
+    seconds = added_up([*(commit.stage_seconds for commit in commits), later_seconds])
+    return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores, seconds)
 
 
-def write_report(out: Folder, report: Report) -> None:
-    checks = TypeAdapter(Report).dump_json(replace(report, records=()))
-    table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata({_CHECKS: checks}))
+def write_report(out: Folder, report: Report, origin: Origin) -> None:
+    metadata = {
+        _CHECKS: TypeAdapter(Report).dump_json(replace(report, records=())),
+        _ORIGIN: TypeAdapter(Origin).dump_json(origin),
+    }
+    table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata(metadata))
     out.create(REPORT_FILE, lambda stream: parquet.write_table(table, stream))
 
 
@@ -46,3 +53,12 @@ def read_report(out: Folder) -> Report:
     table = parquet.ParquetFile(pa.BufferReader(out.read(REPORT_FILE))).read()
     checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
     return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))
+
+
+def read_origin(folder: Folder) -> Origin | None:
+    """None for another tool's checkpoint, or one whose report cannot be read."""
+    try:
+        metadata = parquet.read_schema(pa.BufferReader(folder.read(REPORT_FILE))).metadata or {}
+        return TypeAdapter(Origin).validate_json(metadata[_ORIGIN])
+    except (FileNotFoundError, KeyError, ValueError):
+        return None

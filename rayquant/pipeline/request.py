@@ -8,6 +8,7 @@ from rayquant.calibration.sources import check_sources
 from rayquant.errors import RayquantError
 from rayquant.pipeline.identity import JOB_FILE, Identity
 from rayquant.pipeline.source import Source
+from rayquant.pipeline.trace import TraceFile
 from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
 from rayquant.settings import ClusterSettings, ResultSettings, Settings
 from rayquant.storage import Folder
@@ -37,6 +38,11 @@ def downloads(settings: ClusterSettings) -> bool:
     return not is_shared(settings) if settings.download is None else settings.download
 
 
+def hub_id(model: str | os.PathLike[str], source: Source) -> str | None:
+    """What `source` was opened by, unless that was a folder or a URI."""
+    return None if source.folder == Folder.at(model) else str(model)
+
+
 @dataclass(frozen=True)
 class Request:
     settings: Settings
@@ -44,11 +50,14 @@ class Request:
     out: Folder
     work: WorkDirectory
     identity: Identity
+    hub_id: str | None
+    trace: TraceFile | None
 
     @classmethod
     def checked(cls, model: str | os.PathLike[str], out: str | os.PathLike[str], settings: Settings) -> "Request":
         check_data(settings)
         destination, work = folders_for(model, out, settings)
+        trace = TraceFile.at(settings.trace, (Folder.at(model), destination, work)) if settings.trace else None
         source = Source.open(model, downloads(settings), settings.trust_remote_code)
         identity = Identity(
             settings=settings.model_dump(mode="json", include=set(ResultSettings.model_fields)),
@@ -56,7 +65,8 @@ class Request:
         )
         for folder in (destination, work):
             identity.check_may_use(folder)
-        return cls(settings, source, destination, WorkDirectory(work), identity)
+        (directory := WorkDirectory(work)).check_versions()
+        return cls(settings, source, destination, directory, identity, hub_id(model, source), trace)
 
     @property
     def is_finished(self) -> bool:

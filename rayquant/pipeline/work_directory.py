@@ -11,7 +11,8 @@ extras/                           converted tensors outside the layers, which ea
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,14 +21,15 @@ from rayquant.actors.messages import Solved, layer_folder
 from rayquant.blueprint import Execution, Plan
 from rayquant.events import LayerCheck, LinearRecord, Scores
 from rayquant.formats.tensor_files import Part
-from rayquant.pipeline.identity import JOB_FILE
+from rayquant.pipeline.identity import FORMAT_VERSION, JOB_FILE, check_version
 from rayquant.pipeline.lease import PREFIX, Lease
 from rayquant.storage import Folder
 
 DEFAULT_NAME = ".rayquant-work"
 _PLAN_FILE, _SAMPLES_FILE, _MANIFEST = "plan.json", "samples.json", "manifest.json"
+_MANIFEST_FOLDERS = re.compile(r"(layer|activations)-\d+")
 _OUR_NAMES = re.compile(
-    rf"(layer|activations)-\d+|extras|{re.escape(PREFIX)}.*|(plan|samples)\.json|\w+\.json\.\w+\.partial"
+    rf"{_MANIFEST_FOLDERS.pattern}|extras|{re.escape(PREFIX)}.*|(plan|samples)\.json|\w+\.json\.\w+\.partial"
 )
 _SAVES_KEPT = 2
 Content = TypeVar("Content")
@@ -41,6 +43,9 @@ class Commit:
     check: LayerCheck | None = None
     scores: Scores | None = None
     """Of the check rows, with the last layer."""
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    """Of the tasks that ended since the commit before, whichever layer they were for."""
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, solved: Sequence[Solved]) -> "Commit":
@@ -53,6 +58,7 @@ class Save:
     calibration: dict[str, tuple[Part, ...]]
     """For each stream, a part for each shard."""
     checks: dict[str, tuple[Part, ...]]
+    format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,25 @@ class _StoredPlan:
     execution: Execution
 
 
+@dataclass(frozen=True)
+class _PlannedLayers:
+    layers: tuple[object, ...]
+
+
 class WorkDirectory:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.lease = folder, Lease(folder)
+
+    def check_versions(self) -> None:
+        """Before anything is changed: `_read` would take a newer manifest for a torn one, and its work be dropped."""
+        for name in filter(_MANIFEST_FOLDERS.fullmatch, self.folder.names()):
+            with suppress(FileNotFoundError, ValueError):
+                if isinstance(content := json.loads(self.folder.read(file := f"{name}/{_MANIFEST}")), dict):
+                    check_version(content, self.folder / file)
+
+    def planned_layers(self) -> int:
+        plan = self._read(_PLAN_FILE, _PlannedLayers)
+        return len(plan.layers) if plan else 0
 
     def earlier_execution(self) -> Execution | None:
         plan = self._read(_PLAN_FILE, _StoredPlan)

@@ -1,0 +1,68 @@
+"""The checkpoint that a page or a card is about, and what both say of it."""
+
+import shlex
+from dataclasses import dataclass
+from statistics import fmean
+
+from rayquant.events import Report
+from rayquant.formats.engines import Output
+from rayquant.reporting.origin import Origin
+
+
+@dataclass(frozen=True)
+class Subject:
+    base_model: str | None
+    output: Output | None
+    """None if the weights are floats."""
+    weight_bytes: int
+    adapter_rank: int = 0
+    needs_remote_code: bool = False
+
+    @property
+    def format(self) -> str:
+        return self.output.format if self.output else "dense"
+
+    @property
+    def title(self) -> str:
+        return f"{self.base_model or 'A model'} in the {self.format} format"
+
+    def facts(self) -> dict[str, str]:
+        schemes = "; ".join(map(str, self.output.declared.schemes)) if self.output else "floats"
+        size = f"{self.weight_bytes / 1e9:,.1f} GB" if self.weight_bytes >= 1e9 else f"{self.weight_bytes / 1e6:.1f} MB"
+        adapter = {"Adapter": f"LoRA of rank {self.adapter_rank}, which corrects the rounding"}
+        return {"Weights": schemes, "Size": size} | (adapter if self.adapter_rank else {})
+
+    def commands(self, origin: Origin) -> str:
+        """Those that make it again, with the recipe in recipe.yaml."""
+        is_export = origin.format != self.format
+        model, first = origin.base_model or "MODEL", "FIRST" if is_export else "OUT"
+        quantize = " ".join(
+            ["rayquant quantize", shlex.quote(model), first, "--config recipe.yaml", *origin.data_flags]
+        )
+        return f"{quantize}\nrayquant export FIRST OUT --format {self.format}" if is_export else quantize
+
+
+def job_facts(report: Report, origin: Origin) -> dict[str, str]:
+    sampled = f", {origin.sampled_tokens:,} of them written by the model" if origin.sampled_tokens else ""
+    facts = {
+        "Method": f"{origin.method}, by rayquant {origin.version}",
+        "Calibration": f"{origin.rows:,} rows, {origin.tokens:,} tokens{sampled}" if origin.rows else "none",
+    }
+    if records := report.records:
+        worst = max(records, key=lambda record: record.error)
+        mean = fmean(record.error for record in records)
+        facts["Relative error"] = f"mean {mean:.4f}, worst {worst.error:.4f} in {worst.module}"
+        facts["Fallbacks"] = f"{sum(bool(record.fallback) for record in records):,} of {len(records):,} linears"
+    return facts | {"Check rows": origin.check_origin or "none, so the result was not compared with the source"}
+
+
+def score_facts(report: Report) -> dict[str, str]:
+    if not (scores := report.scores):
+        return {}
+    return {
+        "KL from the source": f"{scores.kl:.3g}",
+        "Perplexity": f"{scores.ppl:,.2f}",
+        "The source's perplexity": f"{scores.source_ppl:,.2f}",
+        "Top-1 agreement": f"{scores.top1:.1%}",
+        "Tokens checked": f"{scores.predictions:,}",
+    }

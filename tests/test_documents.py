@@ -1,0 +1,181 @@
+"""The report's page and the model card."""
+
+import base64
+import html
+import re
+import shutil
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import in_process
+import png
+import pytest
+import tiny
+import yaml
+from markdown_it import MarkdownIt
+
+import rayquant
+from rayquant import LayerCheck, LinearRecord, Report
+from rayquant.formats.declaration import Declaration
+from rayquant.formats.engines import Output
+from rayquant.kernels.scheme import Scheme
+from rayquant.pipeline.request import hub_id
+from rayquant.pipeline.source import Source
+from rayquant.reporting.card import model_card
+from rayquant.reporting.origin import Origin
+from rayquant.reporting.page import report_page
+from rayquant.reporting.subject import Subject
+from rayquant.settings import ResultSettings, Settings, parse
+
+MARKUP = "</pre><script>alert(1)</script>\n```\n# | [a](b) <img src=x>"
+SOURCE_CARD = "---\nlicense: other\nlicense_name: ours\nmodel-index: []\n---\n# The source\n"
+SETTINGS = {
+    "method": "gptq",
+    "format": "gptq",
+    "group_size": 32,
+    "samples": 2,
+    "adapter_rank": 4,
+    "pack": True,
+    "separator": MARKUP,
+    "rules": [{"match": "*.o_proj", "method": "rtn"}],
+}
+
+
+@pytest.fixture(scope="module")
+def done(models, tmp_path_factory):
+    root = tmp_path_factory.mktemp("documents")
+    source = shutil.copytree(models("llama"), root / "private-model")
+    (source / "README.md").write_text(SOURCE_CARD)
+    (root / "private-text.txt").write_text("w17 w23 w42 " * 40)
+    return root, in_process.quantize(
+        source, root / "out", calibration=root / "private-text.txt", seq_len=32, **SETTINGS
+    )
+
+
+def parts_of(card):
+    """Its front matter, its Markdown tokens, and its blocks of code."""
+    _, front, body = card.split("---\n", 2)
+    tokens = MarkdownIt("commonmark").enable("table").parse(body)
+    return yaml.safe_load(front), tokens, [token.content for token in tokens if token.type == "fence"]
+
+
+def images_in(page, kind):
+    return [base64.b64decode(data) for data in re.findall(rf'src="data:image/{kind};base64,([^"]+)"', page)]
+
+
+def subject_of(scheme, format="compressed-tensors", **others):
+    declared = Declaration(scheme, {"linear": scheme}, {}, [], [], [], (128, 128), [], [])
+    return Subject("lab/model", Output(format, declared), 10**9, **others)
+
+
+def origin_of(**settings):
+    return Origin.of(parse(Settings, settings), "lab/model", [8], 0, "not used for calibration")
+
+
+def test_the_recipe_that_is_shown_gives_the_same_settings(done, tmp_path):
+    root, job = done
+    page, card = ((root / "out" / name).read_text() for name in ("rayquant-report.html", "README.md"))
+    recipe = html.unescape(re.search(r'<pre id="recipe">(.*?)</pre>', page, re.DOTALL)[1])
+    assert parts_of(card)[2][-1] == recipe
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    again, fields = parse(Settings, {}, tmp_path / "recipe.yaml"), set(ResultSettings.model_fields)
+    assert again.model_dump(include=fields) == job.planner.settings.model_dump(include=fields)
+    assert "<script" not in page
+    assert all(f"{job.summary.report.scores.kl:.3g}" in text for text in (page, card))
+
+
+def test_nothing_private_is_in_the_output(done):
+    root, _ = done
+    for file in filter(lambda path: path.is_file(), (root / "out").rglob("*")):
+        assert not re.search(rf"private-|w17 w23|{root.name}".encode(), file.read_bytes()), file
+
+
+def test_only_the_hub_is_named(models):
+    assert hub_id(models("llama"), source := Source.open(models("qwen2"), download=False)) is None
+    assert hub_id("lab/model", source) == "lab/model"
+    origin = origin_of(calibration="hf://datasets/lab/chats:train", eval_text="s3://key:secret@bucket/a.txt")
+    assert yaml.safe_load(origin.recipe)["calibration"][0]["location"] == "hf://datasets/lab/chats"
+    assert "secret" not in repr(origin)
+    assert origin.data_flags == ("--eval-text DATA",)
+
+
+def test_the_card_replaces_the_sources_and_keeps_its_licence(done):
+    root, job = done
+    front, _, code = parts_of((root / "out" / "README.md").read_text())
+    assert front == {"license": "other", "license_name": "ours", "tags": ["rayquant", "gptq"]}
+    assert (root / "out" / "README.source.md").read_text() == SOURCE_CARD
+    assert code[0] == "vllm serve OUT --enable-lora --lora-modules eora=OUT/adapter --max-lora-rank 8\n"
+    assert job.summary.weight_bytes == job.planner.layout.output_bytes
+
+
+@pytest.mark.parametrize("card", [b"", b"---\n: [\n---\n", b"---\n- a list\n---\n", b"\xff\xfe"])
+def test_a_source_card_that_cannot_be_read_gives_no_licence(card):
+    front = parts_of(model_card(Subject("lab/model", None, 1), None, card, False))[0]
+    assert front == {"base_model": "lab/model", "base_model_relation": "quantized", "tags": ["rayquant", "dense"]}
+
+
+def test_an_export_describes_its_own_format(done, tmp_path):
+    root, _ = done
+    rayquant.export(root / "out", tmp_path, format="dense")
+    front, _, code = parts_of(card := (tmp_path / "README.md").read_text())
+    assert (front["tags"], front["license"]) == (["rayquant", "dense"], "other")
+    assert code[0] == "vllm serve OUT\n"
+    assert "GPTQModel" not in card
+    assert "rayquant export FIRST OUT --format dense" in code[-2]
+    assert "in the dense format" in (tmp_path / "rayquant-report.html").read_text()
+    assert (tmp_path / "README.source.md").read_text() == SOURCE_CARD
+
+
+def test_only_engines_that_load_it_get_a_command():
+    def commands(subject, **settings):
+        return "".join(parts_of(model_card(subject, (Report((), (), None), origin_of(**settings)), b"", False))[2])
+
+    low = commands(subject_of(Scheme(3, 128, True)), tensor_parallel=4)
+    assert "vllm serve OUT --tensor-parallel-size 4\n" in low
+    assert not re.search("sglang|GPTQModel", low)
+    w4a8 = commands(subject_of(Scheme(4, 128, True, int8_inputs=True)))
+    assert "VLLM_STRICT_QUANT_SCHEME=1 vllm serve OUT --linear-backend humming\n" in w4a8
+    own = commands(subject_of(Scheme(4, 128, True), "qqq", adapter_rank=40))
+    assert 'adapter=Lora(rank=40, path="OUT/adapter")' in own
+    assert not re.search("vllm|sglang|transformers", own)
+
+
+def test_names_from_a_checkpoint_stay_text():
+    record = LinearRecord(0, f"model.layers.0.{MARKUP}", None, 0.1, 1, 1, MARKUP)
+    records = (record, replace(record, module="other", error=float("nan")))
+    job, subject = (Report(records, (), None, {MARKUP: 1}), origin_of()), subject_of(Scheme(4, 128, True))
+    page = report_page(subject, *job)
+    assert not re.search("<script|<img src=x", page)
+    for chart in map(ElementTree.fromstring, images_in(page, r"svg\+xml")):
+        assert "<script>" in "".join(chart.itertext())
+    _, tokens, _ = parts_of(model_card(subject, job, b"", False))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert any(" ".join(MARKUP.split()) in child.content for child in inline)
+    assert "html_inline" not in {child.type for child in inline}
+
+
+def test_the_page_of_a_huge_model_is_small_and_has_every_expert():
+    records = tuple(
+        LinearRecord(layer, f"model.layers.{layer}.mlp.experts.{expert}.up_proj", expert, 0.1, tokens, tokens, "")
+        for layer in range(61)
+        for expert, tokens in enumerate(row_of_tokens(layer))
+    )
+    checks = tuple(LayerCheck(layer, 0.1, 0.9) for layer in range(61))
+    page = report_page(subject_of(Scheme(4, 128, True)), Report(records, checks, None), origin_of())
+    assert len(page) < 200_000
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    heat_map, no_tokens, _ = (png.Reader(bytes=image).read() for image in images_in(page, "png"))
+    (empty,) = next(no_tokens[2])
+    assert heat_map[:2] == (256, 61)
+    assert [row.index(empty) for row in heat_map[2]] == list(range(61))
+
+
+def row_of_tokens(layer):
+    """Only the expert with the layer's own number gets none."""
+    return [0 if expert == layer else 1 + (layer * 7919 + expert**3) % 5000 for expert in range(256)]
+
+
+def test_a_job_that_rounds_nothing_still_has_a_page(tmp_path):
+    source = tiny.save_model("qwen2", tmp_path / "model", num_hidden_layers=1)
+    in_process.quantize(source, tmp_path / "out", method="rtn", rounding=False)
+    assert "in the dense format" in (tmp_path / "out" / "rayquant-report.html").read_text()
