@@ -91,7 +91,7 @@ def test_nothing_private_is_in_the_output(done):
 
 
 def test_only_the_hub_is_named(models):
-    assert hub_id(models("llama"), source := Source.open(models("qwen2"), download=False)) is None
+    assert hub_id(models("llama"), source := Source.open(models("llama"), download=False)) is None
     assert hub_id("lab/model", source) == "lab/model"
     origin = origin_of(calibration="hf://datasets/lab/chats:train", eval_text="s3://key:secret@bucket/a.txt")
     assert yaml.safe_load(origin.recipe)["calibration"][0]["location"] == "hf://datasets/lab/chats"
