@@ -260,8 +260,11 @@ class Settings(ClusterSettings, ResultSettings):
     pilot: int | None = Field(
         None, ge=1, description="Do only this many more layers, and estimate the whole job's time. They are kept."
     )
-    save_every: float = Field(
-        600, ge=0, description="Seconds between saves of the activations. A resume replays the layers since the last."
+    save_every: float | None = Field(
+        None,
+        ge=0,
+        description="Seconds between saves of the activations. A resume replays the layers since the last. "
+        "By default 10 to 600, by their size.",
     )
     trace: Location = Field(
         None, description="Write a timeline of this run's tasks, for Perfetto, to this file outside OUT."

@@ -6,6 +6,7 @@ from outputs import read_fields
 
 from rayquant.kernels import packing, triangular
 from rayquant.kernels.columns import ColumnSolver
+from rayquant.kernels.divergence import score_sums
 from rayquant.kernels.factor import as_feedback, factorise
 from rayquant.kernels.grid import covering_grid, grouped
 from rayquant.kernels.products import gram, tree_sum
@@ -132,3 +133,15 @@ def test_factorising_and_dividing(columns, in_blocks):
     assert failed.tolist() == [False, True, False]
     assert torch.allclose(lower[::2], torch.linalg.cholesky(grams[::2]), atol=1e-3)
     assert torch.allclose(triangular.divided(rows[::2], lower[::2], in_blocks) @ grams[::2], rows[::2], atol=1e-3)
+
+
+@pytest.mark.parametrize("step", [7, 50, 64])
+def test_scores_from_slices_of_the_vocabulary(step):
+    torch.manual_seed(0)
+    source, labels = 8 * torch.randn(30, 50), torch.randint(50, [30])
+    ours = source + 2 * torch.randn(30, 50) + 5
+    wanted, found = source.log_softmax(-1), ours.log_softmax(-1)
+    losses = (-one.gather(1, labels[:, None]).sum() for one in (found, wanted))
+    sums = [(wanted.exp() * (wanted - found)).sum(), *losses, (source.argmax(1) == ours.argmax(1)).sum()]
+    slices = zip(source.split(step, 1), ours.split(step, 1), strict=True)
+    assert score_sums(slices, labels).tolist() == pytest.approx(torch.tensor(sums).tolist(), rel=1e-5)

@@ -1,5 +1,8 @@
 """Tasks that compare a quantized model with its source: a layer at a time, and then by their logits."""
 
+from collections.abc import Iterator
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -7,11 +10,13 @@ from rayquant.actors.messages import Lane, LayerSums, Outcome, ScoreSums, Weight
 from rayquant.actors.passes import Batch, batch_pairs
 from rayquant.actors.stream_tasks import finish
 from rayquant.actors.worker import Worker
-from rayquant.models.skeleton import installed
+from rayquant.kernels.divergence import score_sums
+from rayquant.models.skeleton import Skeleton, installed
 from rayquant.models.state import by_token, hidden_states
+from rayquant.runtime.rows import project_rows
 
-# Bounds the float32 logits that exist at once.
-POSITIONS = {"cpu": 256, "cuda": 2048}
+# These bound the float32 logits that exist at once, on a CPU to what its cache holds.
+POSITIONS, _WORDS = {"cpu": 256, "cuda": 2048}, {"cpu": 2048, "cuda": 32768}
 # That of a vector which points the opposite way. A token with tiny hidden states could otherwise set the mean alone.
 _WORST_TOKEN_ERROR = 2.0
 
@@ -35,18 +40,34 @@ def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSum
     ends = worker.outer_tensors(skeleton.embedding_name)
     sums, predictions = torch.zeros(4, dtype=torch.float64, device=worker.device), 0
     for pair in batch_pairs(source.activations.get(), lane.activations.get()):
-        ids = pair[0].ids
-        for row in range(len(ids)):
-            for start in range(0, ids.shape[1] - 1, step):
-                span = slice(row, row + 1), slice(start, min(start + step, ids.shape[1] - 1))
-                logits = []
-                for batch, tensors in zip(pair, ends, strict=True):
-                    with installed(skeleton.model, tensors):
-                        logits.append(skeleton.logits(ids, batch.value, span)[0])
-                labels = ids[row, 1:][span[1]]
-                sums += _scores(logits[0], logits[1], labels)
-                predictions += len(labels)
+        ids, heads = pair[0].ids, [_Head(skeleton, *own) for own in zip(ends, pair, strict=True)]
+        for row, start in product(range(len(ids)), range(0, ids.shape[1] - 1, step)):
+            span = slice(row, row + 1), slice(start, min(start + step, ids.shape[1] - 1))
+            labels = ids[row, 1:][span[1]]
+            sums += score_sums(zip(heads[0].logits(span), heads[1].logits(span), strict=True), labels)
+            predictions += len(labels)
     return Outcome(ScoreSums(predictions, *sums.tolist()))
+
+
+class _Head:
+    """One model's logits for a batch. `tensors` are its weights outside the layers."""
+
+    def __init__(self, skeleton: Skeleton, tensors: dict[str, Tensor], batch: Batch) -> None:
+        self.skeleton, self.tensors, self.batch = skeleton, tensors, batch
+        with installed(skeleton.model, tensors):
+            self.states = skeleton.plain_head_inputs(*batch)
+
+    def logits(self, span: tuple[slice, slice]) -> Iterator[Tensor]:
+        """In slices of the vocabulary, unless the family does more to them than project."""
+        skeleton, step = self.skeleton, _WORDS[self.skeleton.device.type]
+        words = len(skeleton.head.weight)
+        for start in range(0, words, words if self.states is None else step):
+            with installed(skeleton.model, self.tensors):
+                if self.states is None:
+                    logits = skeleton.logits(*self.batch, span)[0]
+                else:
+                    logits = project_rows(skeleton.head, self.states[span][0], start, min(start + step, words))
+            yield logits
 
 
 def _token_errors(source: Batch, ours: Batch) -> Tensor:
@@ -54,11 +75,3 @@ def _token_errors(source: Batch, ours: Batch) -> Tensor:
     wanted, found = (by_token(hidden_states(batch.value), batch.ids).double() for batch in (source, ours))
     errors: Tensor = (found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
     return errors.clamp_(max=_WORST_TOKEN_ERROR)
-
-
-def _scores(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-    wanted, found = (values.log_softmax(-1, dtype=torch.float32) for values in (source_logits, logits))
-    losses = [-values.gather(1, labels[:, None]).sum() for values in (found, wanted)]
-    agreeing = (wanted.max(-1).indices == found.max(-1).indices).sum()
-    kl = -found.sub_(wanted).mul_(wanted.exp_()).sum()
-    return torch.stack([kl, *losses, agreeing])

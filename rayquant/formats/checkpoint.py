@@ -59,6 +59,22 @@ class Checkpoint:
 
     def read(self, key: str, device: torch.device, dtype: torch.dtype, index: int | None = None) -> Tensor:
         """The tensor, or its `index`-th slice. Floats are given in `dtype`, and are finite."""
+        return self.read_all([(key, index)], device, dtype)[0]
+
+    def read_all(
+        self, parts: Sequence[tuple[str, int | None]], device: torch.device, dtype: torch.dtype
+    ) -> list[Tensor]:
+        """`read` for several keys and indices, which waits for the device only once."""
+        tensors = [self._decoded(key, device, dtype, index) for key, index in parts]
+        floats = [
+            (key, one) for (key, _), one in zip(parts, tensors, strict=True) if one.is_floating_point() and one.numel()
+        ]
+        extremes = torch.stack([end for _, one in floats for end in one.aminmax()]).tolist() if floats else []
+        for place in (place for place, extreme in enumerate(extremes) if not math.isfinite(extreme)):
+            raise RayquantError(f"The tensor {floats[place // 2][0]} holds NaN or infinite values.")
+        return tensors
+
+    def _decoded(self, key: str, device: torch.device, dtype: torch.dtype, index: int | None) -> Tensor:
         weight = self._weight(key, index)
         if weight.encoding == "integers":
             tensor = self.read_packed(key.removesuffix(".weight"), device).dequantize(dtype)
@@ -68,12 +84,7 @@ class Checkpoint:
             tensor = scaled_floats.decode(**self._tensors(weight.pieces, device), block=weight.block, dtype=dtype)
             tensor = tensor.mT if weight.encoding == "mxfp4-stack" else tensor
         tensor = _with_zeros(tensor, weight.padding) if weight.padding else tensor
-        if not tensor.is_floating_point():
-            return tensor
-        tensor = tensor.to(dtype)
-        if not is_finite(tensor):
-            raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
-        return tensor
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def pieces(self, key: str, device: torch.device) -> dict[str, Tensor]:
         """The tensors that make up a weight, as they are stored."""
@@ -115,10 +126,12 @@ class Checkpoint:
         return self.weights[key] if index is None else self.weights[key].slice(index)
 
     def _tensors(self, pieces: Mapping[str, Entry], device: torch.device) -> dict[str, Tensor]:
-        return {
-            name: self.fetch(entry).to(device, non_blocking=True).view(torch_dtype(entry)).view(entry.shape)
-            for name, entry in pieces.items()
-        }
+        def tensor(name: str, entry: Entry) -> Tensor:
+            # A shape stays on the host, where reading it does not wait for the device.
+            raw = self.fetch(entry) if name == "weight_shape" else self.fetch(entry).to(device, non_blocking=True)
+            return raw.view(torch_dtype(entry)).view(entry.shape)
+
+        return {name: tensor(name, entry) for name, entry in pieces.items()}
 
 
 def torch_dtype(entry: Entry) -> torch.dtype:

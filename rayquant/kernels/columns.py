@@ -55,7 +55,7 @@ class ColumnSolver:
         Missing what was wanted of column j by r costs `pivots[j] * r²`. `order` must keep each group together.
         """
         batch, columns, rows = self.target.shape
-        shrink = pivots.new_tensor(shrinks).view(-1, 1, 1, 1)
+        shrink = torch.tensor(shrinks).to(pivots.device, non_blocking=True).view(-1, 1, 1, 1)
         for start in range(0, columns, self.width):
             block = slice(start, start + self.width)
             wanted = self._wanted(feedback, block)

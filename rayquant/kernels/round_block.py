@@ -11,7 +11,7 @@ from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
-_RUN, _CPU_LANES = 16, 8192
+_RUN, _CPU_LANES = 32, 8192
 
 
 def rounder_for(device: torch.device) -> BlockRounder:

@@ -24,8 +24,8 @@ class WeightReader:
     def __init__(self, skeleton: Skeleton, model_dtype: torch.dtype) -> None:
         self.skeleton, self.model_dtype = skeleton, model_dtype
 
-    def read(self, checkpoint: Checkpoint, key: str, index: int | None = None) -> Tensor:
-        return checkpoint.read(key, self.skeleton.device, self.model_dtype, index).to(self.skeleton.dtype)
+    def read(self, checkpoint: Checkpoint, key: str) -> Tensor:
+        return checkpoint.read(key, self.skeleton.device, self.model_dtype).to(self.skeleton.dtype)
 
     def tensor(self, checkpoint: Checkpoint, names: LayerNames, name: str, layer: int | None) -> Tensor:
         """Any tensor of a layer, or of the model with no `layer`. A family may keep some in float32."""
@@ -44,16 +44,19 @@ class WeightReader:
         return read(key).T.contiguous() if is_turned else read(key)
 
     def experts(self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]) -> ExpertGroup:
+        def read(parts: Sequence[tuple[str, int | None]]) -> list[Tensor]:
+            return checkpoint.read_all(parts, self.skeleton.device, self.model_dtype)
+
         def slices(name: str) -> Tensor:
-            matrices = (self.read(checkpoint, names.stacks[name], expert) for expert in ids)
-            return torch.stack([matrix.T if name in names.transposed else matrix for matrix in matrices])
+            matrices = read([(names.stacks[name], expert) for expert in ids])
+            return torch.stack([one.T if name in names.transposed else one for one in matrices]).to(self.skeleton.dtype)
 
         if _is_stacked(checkpoint, names, ids):
             return ExpertGroup.from_stacks(module, ids, slices)
 
         def stack(projections: Sequence[str], leaf: str) -> Tensor:
             keys = [f"{names.module(expert, projection)}.{leaf}" for expert in ids for projection in projections]
-            return torch.cat([self.read(checkpoint, key) for key in keys]).unflatten(0, (len(ids), -1))
+            return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.skeleton.dtype)
 
         first, down = names.projections[:-1], names.projections[-1:]
         first_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)

@@ -69,6 +69,19 @@ class Skeleton:
             logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
         return logits
 
+    def plain_head_inputs(self, ids: Tensor, last: Any) -> Tensor | None:
+        """What the head is given, if the logits are simply that linear's output, with no cap, scale or mask."""
+        inputs, probe = [], torch.linspace(-100, 100, len(self.head.weight), device=self.device).to(self.dtype)
+
+        def record(states: Tensor) -> Tensor:
+            inputs.append(states)
+            return probe.repeat(1, 1, 1)
+
+        with forwards_replaced({**self._stand_ins(len(self.layers), last), self.head: record}):
+            logits = self.model(input_ids=ids, use_cache=False).logits
+        is_plain = type(self.head) is nn.Linear and torch.equal(logits.flatten().float(), probe.float())
+        return inputs[0] if is_plain and len(inputs) == 1 else None
+
     def _stand_ins(self, index: int, previous: Any) -> StandIns:
         def no_embedding(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             return hidden_states(previous).new_zeros(*ids.shape, self.embedding.weight.shape[1], dtype=self.dtype)

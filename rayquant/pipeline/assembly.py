@@ -1,9 +1,7 @@
 """Writing the output behind the work. Tensors are copied as bytes, in small pieces, and config.json comes last."""
 
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
@@ -16,30 +14,20 @@ from rayquant.pipeline.source import Source
 from rayquant.pipeline.work_directory import Commit
 from rayquant.storage import Folder
 
-WRITERS = 4
-
 
 class Assembler:
     """Writes each shard as soon as all that it holds is committed. A resumed job writes them all again."""
 
-    def __init__(self, layout: Layout, source: Source, work: Folder, out: Folder, shard_bytes: int) -> None:
-        self.layout, self.source, self.work, self.out = layout, source, work, out
+    def __init__(
+        self, layout: Layout, source: Source, work: Folder, writer: shards.ShardWriter, shard_bytes: int
+    ) -> None:
+        self.layout, self.source, self.work, self.writer = layout, source, work, writer
         files = shards.cut_shards(layout.module_bytes, shard_bytes)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
         self._adapter: dict[str, Entry] = {}
         self._add(layout.passed)
         self._committed: set[int | None] = set()
-        self._writes: dict[str, Future[dict[str, int]]] = {}
-        self._threads, self._is_stopped = ThreadPoolExecutor(WRITERS), threading.Event()
-
-    def __enter__(self) -> Self:
-        shards.remove_shards(self.out)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._is_stopped.set()
-        self._threads.shutdown(cancel_futures=True)
 
     def add(self, layer: int | None, commit: Commit) -> None:
         """Also raises what has gone wrong with any shard so far."""
@@ -48,21 +36,14 @@ class Assembler:
         for name, (modules, needed) in list(self._waiting.items()):
             if needed <= self._committed:
                 del self._waiting[name]
-                self._writes[name] = self._threads.submit(
-                    shards.write_shard, self.out, name, self._take(modules), self._is_stopped
-                )
-        for write in filter(Future.done, self._writes.values()):
-            write.result()
+                self.writer.start(name, self._take(modules))
+        self.writer.raise_failure()
 
     def finish(self) -> None:
-        """Wait for the shards, and write their index, the adapter and the side files."""
         assert not self._waiting
         for module in self._modules:
             raise RayquantError(f"{self.work} holds {module}, which this job does not write; remove it and run again.")
-        shards.write_index(self.out, {name: write.result() for name, write in self._writes.items()})
-        shards.write_adapter(self.out, self._adapter)
-        for name in self.source.side_files():
-            self.source.folder.copy(name, self.out)
+        self.writer.finish(self.source, self._adapter)
 
     def _layers_needed(self, modules: Sequence[str]) -> set[int | None]:
         layers = set(map(self.layout.facts.layer_of, modules))

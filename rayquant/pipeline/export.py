@@ -1,16 +1,14 @@
 """One run of `export`: the same codes in another format, or decoded. It needs no Ray, and reads a linear at a time."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from threading import Event
 
 from rayquant.errors import RayquantError
 from rayquant.events import Exported
 from rayquant.formats.adapter import is_adapters
 from rayquant.formats.tensor_files import INDEX_FILE
 from rayquant.pipeline import shards
-from rayquant.pipeline.assembly import WRITERS, write_config
+from rayquant.pipeline.assembly import write_config
 from rayquant.pipeline.documents import DOCUMENT_FILES, weight_bytes, write_documents
 from rayquant.pipeline.export_dense import dense_tensors
 from rayquant.pipeline.export_packed import Repacking
@@ -38,11 +36,11 @@ def export(source: Source, out: Folder, settings: ExportSettings, hub_id: str | 
     # No weight changes, so the figures of the job that made the codes still hold.
     job = (read_report(source.folder), origin) if (origin := read_origin(source.folder)) else None
     with _unfinished(out, source):
-        shards.write_index(out, _write_shards(out, tensors, settings.shard_size * 10**6))
-        if settings.format != "dense":
-            shards.write_adapter(out, {key: entry for key, entry in source.entries.items() if is_adapters(key)})
-        for name in source.side_files():
-            source.folder.copy(name, out)
+        with shards.ShardWriter(out) as writer:
+            for name, own in _by_shard(tensors, settings.shard_size * 10**6).items():
+                writer.start(name, own)
+            kept = () if settings.format == "dense" else filter(is_adapters, source.entries)
+            writer.finish(source, {key: source.entries[key] for key in kept})
         write_documents(out, source, origin.base_model if origin else hub_id, output, job)
         write_config(out, source, config)
     return Exported(str(out), settings.format, weight_bytes(out), tuple(cautions))
@@ -57,7 +55,6 @@ def _check_folder(out: Folder) -> None:
 
 @contextmanager
 def _unfinished(out: Folder, source: Source) -> Iterator[None]:
-    shards.remove_shards(out)
     out.write(_MARK, b"")
     try:
         yield
@@ -70,19 +67,10 @@ def _unfinished(out: Folder, source: Source) -> Iterator[None]:
     out.remove(_MARK)
 
 
-def _write_shards(out: Folder, tensors: dict[str, shards.Pending], shard_bytes: int) -> dict[str, dict[str, int]]:
+def _by_shard(tensors: dict[str, shards.Pending], shard_bytes: int) -> dict[str, dict[str, shards.Pending]]:
     keys: dict[str, list[str]] = {}
     for key in sorted(tensors):
         keys.setdefault(module_of(key), []).append(key)
     sizes = {module: sum(tensors[key].spec.nbytes for key in own) for module, own in keys.items()}
-    files, is_stopped = shards.cut_shards(sizes, shard_bytes), Event()
-
-    def write(name: str) -> dict[str, int]:
-        own = {key: tensors[key] for module in files[name] for key in keys[module]}
-        return shards.write_shard(out, name, own, is_stopped)
-
-    with ThreadPoolExecutor(WRITERS) as threads:
-        try:
-            return dict(zip(files, threads.map(write, files), strict=True))
-        finally:
-            is_stopped.set()
+    files = shards.cut_shards(sizes, shard_bytes)
+    return {name: {key: tensors[key] for module in modules for key in keys[module]} for name, modules in files.items()}

@@ -22,6 +22,7 @@ from rayquant.pipeline.planning import Planner
 from rayquant.pipeline.progress import PROGRESS_FILE, Progress
 from rayquant.pipeline.report import read_report, report_of
 from rayquant.pipeline.request import Request
+from rayquant.pipeline.shards import ShardWriter
 from rayquant.pipeline.timing import StageClock, TimeLeft
 from rayquant.pipeline.work_directory import Commit
 from rayquant.reporting.origin import Origin
@@ -164,7 +165,8 @@ class Job:
 
     def _finish(self, pool: Pool, plan: Plan, commits: list[Commit]) -> None:
         layout, shard_bytes = self.planner.layout, self.settings.shard_size * 10**6
-        with Assembler(layout, self.source, self.work.folder, self.out, shard_bytes) as assembler:
+        with ShardWriter(self.out) as writer:
+            assembler = Assembler(layout, self.source, self.work.folder, writer, shard_bytes)
             for layer, commit in enumerate(commits):
                 assembler.add(layer, commit)
             self._commit_layers(pool, plan, commits, self.layers, assembler.add, with_extras=True)

@@ -17,7 +17,7 @@ from rayquant.pipeline.comparison import compare_layer, compare_logits
 from rayquant.pipeline.dispatch import Dispatcher, supervised
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
 from rayquant.pipeline.layout import Conversion
-from rayquant.pipeline.sizing import cut_lanes, cut_shards
+from rayquant.pipeline.sizing import cut_lanes, cut_shards, save_interval
 from rayquant.pipeline.streams import Streams
 from rayquant.pipeline.timing import StageClock
 from rayquant.pipeline.work_directory import Commit, Save, WorkDirectory, save_folder
@@ -104,7 +104,8 @@ class LayerLoop:
         self.on_commit(layer, commit)
         tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
         stop_if_blown_up(commit, self.settings)
-        if not is_last and (layer + 1 == self.end or time.monotonic() - self._last_save >= self.settings.save_every):
+        save_every = save_interval(self.plan) if self.settings.save_every is None else self.settings.save_every
+        if not is_last and (layer + 1 == self.end or time.monotonic() - self._last_save >= save_every):
             folder = save_folder(layer + 1)
             rows = await outputs.saved(tasks, f"{folder}/rows")
             self.work.commit_save(Save(layer + 1, rows, await self._checks.saved(tasks, f"{folder}/checks")))

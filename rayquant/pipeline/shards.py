@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from pyarrow import NativeFile
@@ -14,10 +14,11 @@ from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.checkpoint import torch_dtype
 from rayquant.formats.tensor_files import COPY_BYTES, INDEX_FILE, Entry, Shaped, encode_header
+from rayquant.pipeline.source import Source
 from rayquant.storage import PARTIAL_SUFFIX, Folder
 
 _SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-_WIDEST_BYTES = 8
+_WIDEST_BYTES, _WRITERS = 8, 4
 
 
 class Pending(NamedTuple):
@@ -60,7 +61,41 @@ def cut_shards(module_bytes: Mapping[str, int], shard_bytes: int) -> dict[str, l
     return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": one for number, one in enumerate(shards, start=1)}
 
 
-def write_shard(out: Folder, name: str, tensors: Mapping[str, Pending], is_stopped: Event) -> dict[str, int]:
+class ShardWriter:
+    """Writes several files at once. Leaving its context abandons those that are unfinished."""
+
+    def __init__(self, out: Folder) -> None:
+        self.out, self._threads, self._is_stopped = out, ThreadPoolExecutor(_WRITERS), Event()
+        self._writes: dict[str, Future[dict[str, int]]] = {}
+
+    def __enter__(self) -> Self:
+        remove_shards(self.out)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopped.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def start(self, name: str, tensors: Mapping[str, Pending]) -> None:
+        self._writes[name] = self._threads.submit(_write_shard, self.out, name, tensors, self._is_stopped)
+
+    def raise_failure(self) -> None:
+        """Of any file so far."""
+        for write in filter(Future.done, self._writes.values()):
+            write.result()
+
+    def finish(self, source: Source, adapter_entries: Mapping[str, Entry]) -> None:
+        """Wait for the shards, and write their index, the adapter if there is one, and the source's side files."""
+        sizes = {name: write.result() for name, write in self._writes.items()}
+        files = dict(sorted((key, name) for name, own in sizes.items() for key in own))
+        total = sum(sum(own.values()) for own in sizes.values())
+        write_json(self.out, INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+        _write_adapter(self.out / adapter.FOLDER, adapter_entries)
+        for name in source.side_files():
+            source.folder.copy(name, self.out)
+
+
+def _write_shard(out: Folder, name: str, tensors: Mapping[str, Pending], is_stopped: Event) -> dict[str, int]:
     """Returns each tensor's size."""
 
     def place(key: str) -> int:
@@ -82,20 +117,12 @@ def write_shard(out: Folder, name: str, tensors: Mapping[str, Pending], is_stopp
     return {key: spec.nbytes for key, spec in specs.items()}
 
 
-def write_index(out: Folder, shards: Mapping[str, Mapping[str, int]]) -> int:
-    """Returns the size of all tensors."""
-    files = dict(sorted((key, name) for name, sizes in shards.items() for key in sizes))
-    size = sum(sum(sizes.values()) for sizes in shards.values())
-    write_json(out, INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
-    return size
-
-
-def write_adapter(out: Folder, entries: Mapping[str, Entry]) -> None:
+def _write_adapter(folder: Folder, entries: Mapping[str, Entry]) -> None:
     """If there are any `entries`, which are named as leaves of their modules."""
     if ranks := {key.rpartition(".")[0]: e.shape[0] for key, e in entries.items() if key.endswith(adapter.DOWN)}:
         tensors = {adapter.peft_key(key): copied(key, entries[key], is_checked=True) for key in sorted(entries)}
-        write_shard(out / adapter.FOLDER, adapter.WEIGHTS_FILE, tensors, Event())
-        write_json(out / adapter.FOLDER, adapter.CONFIG_FILE, adapter.describe(ranks))
+        _write_shard(folder, adapter.WEIGHTS_FILE, tensors, Event())
+        write_json(folder, adapter.CONFIG_FILE, adapter.describe(ranks))
 
 
 def remove_shards(out: Folder) -> None:

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 
 import torch
 
-from rayquant.blueprint import Execution, Hardware, Recipe, Shard
+from rayquant.blueprint import Execution, Hardware, Plan, Recipe, Shard
 from rayquant.errors import RayquantError
 from rayquant.methods.registry import method_of
 from rayquant.models.structure import Experts, LayerStructure
@@ -22,6 +22,7 @@ _MOST_EXPERTS_PER_GROUP = {"cpu": 4, "cuda": 32}
 _LEAST_GROUPS, _WANTED_SHARDS = 4, 128
 _HELD_OUT_SHARE = 16
 _MOST_GROUP_WEIGHTS, _MOST_TILE_WEIGHTS, _TILE_WEIGHT_BYTES = 96 << 20, 32 << 20, 64
+_SAVED_VALUES_PER_SECOND = 75e6
 LANE_VALUES = 10
 """Copies of its hidden state that a token has while its lane waits for the experts."""
 
@@ -111,6 +112,12 @@ def cut_lanes(execution: Execution, workers: int) -> list[range]:
     size = max(size for size in sizes if busiest_actor(size) <= 1.1 * busiest_actor(1))
     lanes = [range(start, min(start + size, count)) for start in range(0, count, size)]
     return [*lanes, range(count, count + 1)] if execution.holds_out else lanes
+
+
+def save_interval(plan: Plan) -> float:
+    """Seconds between saves of the activations, so that saving takes about a hundredth of the time."""
+    values = plan.execution.tokens * max(layer.hidden for layer in plan.layers)
+    return min(max(100 * values / _SAVED_VALUES_PER_SECOND, 10), 600)
 
 
 def _held_out_rows(row_lengths: Sequence[int], most_tokens: int) -> int:
