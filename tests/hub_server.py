@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.token = None
         self.repositories, self.gated, self.bytes_sent = {}, set(), Counter()
+        self.requests, self.mishaps = Counter(), {}
+        """By action. Each mishap answers one request: with that status, or if it is None by hanging up."""
 
     def add(self, name, files, configs=None):
         self.repositories[name] = files, configs
@@ -43,6 +45,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, {}, {"X-Error-Code": "RepoNotFound"})
         if revision not in (None, "main", COMMIT):
             return self._send(404, {}, {"X-Error-Code": "RevisionNotFound"})
+        self.server.requests[action] += 1
+        if mishaps := self.server.mishaps.get(action):
+            return (status := mishaps.pop()) and self._send(status, {})
         files, configs = self.server.repositories[name]
         if action == "tree":
             inside = [file for file in files if file.rpartition("/")[0] == path]

@@ -7,10 +7,11 @@ import uuid
 from pathlib import Path
 
 import boto3
+import huggingface_hub
 import pytest
 import tiny
 from commands import Command
-from hub_server import running_hub
+from hub_server import COMMIT, running_hub
 from moto.server import ThreadedMotoServer
 from outputs import digests
 
@@ -18,6 +19,7 @@ import rayquant
 from rayquant import RayquantError
 from rayquant.actors.startup import environment
 from rayquant.events import LayerDone, TaskDone
+from rayquant.pipeline.source import _fits_cache
 from rayquant.storage import Folder
 from rayquant.storage.node_cache import NodeCache
 
@@ -159,6 +161,46 @@ def test_a_gated_hub_model_is_read_in_ranges_and_its_token_reaches_no_file(job, 
     assert not [file for file in tmp_path.rglob("*.safetensors") if file.parent != job.out]
     assert token not in command.stdout + command.stderr
     assert not files_holding(token, nodes.home, tmp_path)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with running_hub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(huggingface_hub, "list_repo_tree", huggingface_hub.HfApi(server.endpoint).list_repo_tree)
+        yield server
+
+
+@pytest.mark.parametrize("mishap", [429, 500, None])
+def test_a_passing_failure_of_the_hub_hides_no_file(hub, mishap):
+    hub.add("lab/model", {"LICENSE": b"text"})
+    hub.mishaps["revision"] = [mishap]
+    assert Folder.on_hub(hub.endpoint, "lab/model", COMMIT).files() == ["LICENSE"]
+    assert not hub.mishaps["revision"]
+
+
+def test_the_hubs_refusal_is_not_asked_for_again(hub):
+    hub.add("lab/gated", {"config.json": b"{}"})
+    hub.gated = {"lab/gated"}
+    with pytest.raises(OSError, match="401"):
+        Folder.on_hub(hub.endpoint, "lab/gated", COMMIT).read("config.json")
+    assert hub.requests["resolve"] == 1
+
+
+def test_only_what_the_cache_lacks_has_to_fit_its_disk(hub, tmp_path, monkeypatch):
+    shards = {f"{name}.safetensors": bytes(1000) for name in "abc"}
+    index = json.dumps({"weight_map": {name: name for name in shards}}).encode()
+    files = {"config.json": b"{}", "model.safetensors.index.json": index, **shards}
+    hub.add("lab/model", files)
+    monkeypatch.setattr(Folder, "free_bytes", lambda folder: 3000)
+    cache, fits = Folder.at(tmp_path / "models--lab--model"), []
+    cache.write("refs/main", COMMIT.encode())
+    for name, content in files.items():
+        cache.write(f"snapshots/{COMMIT}/{name}", content)
+        fits.append(_fits_cache("lab/model"))
+    assert fits == [False, False, False, True, True]
+    assert hub.requests["tree"] == len(files) - 1
 
 
 def test_reads_are_counted(job):

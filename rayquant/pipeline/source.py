@@ -12,7 +12,7 @@ from typing import Any
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.formats import adapter
-from rayquant.formats.tensor_files import Entry, Padding, encode_header, read_json, read_model_headers
+from rayquant.formats.tensor_files import INDEX_FILE, Entry, Padding, encode_header, read_json, read_model_headers
 from rayquant.storage import Folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -110,12 +110,14 @@ def _fits_cache(model: str) -> bool:
     import huggingface_hub as hub
     from huggingface_hub import constants
 
-    if isinstance(config := hub.try_to_load_from_cache(model, "config.json"), str) and any(
-        Path(config).parent.glob("*.safetensors")
-    ):
+    def cached(name: str) -> Path | None:
+        return Path(path) if isinstance(path := hub.try_to_load_from_cache(model, name), str) else None
+
+    index = cached(INDEX_FILE)
+    if all(map(cached, set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"])):
         return True
-    files = hub.list_repo_tree(model)
-    size = sum(getattr(file, "size", 0) for file in files if not _matches(file.path, _OTHER_WEIGHTS))
+    files = (file for file in hub.list_repo_tree(model, recursive=True) if not _matches(file.path, _OTHER_WEIGHTS))
+    size = sum(getattr(file, "size", 0) for file in files if not cached(file.path))
     return size < (Folder.at(constants.HF_HUB_CACHE).free_bytes() or 0) / 2
 
 

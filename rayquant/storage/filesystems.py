@@ -99,4 +99,20 @@ def _hub(endpoint: str, token: str) -> fs.FileSystem:
         def open(self, path: str, mode: str = "rb", **options: Any) -> Any:
             return super().open(path, mode, **options | {"cache_type": "none"})
 
+        # The client's own three take any error, such as a rate limit, to mean that nothing is there.
+        def exists(self, path: str, **options: Any) -> bool:
+            return self._kind(path, **options) is not None
+
+        def isdir(self, path: str) -> bool:
+            return self._kind(path) == "directory"
+
+        def isfile(self, path: str) -> bool:
+            return self._kind(path) == "file"
+
+        def _kind(self, path: str, **options: Any) -> str | None:
+            try:
+                return str(self.info(path, **options)["type"])
+            except FileNotFoundError:
+                return None
+
     return fs.PyFileSystem(fs.FSSpecHandler(ExactRanges(endpoint=endpoint, token=token or None)))

@@ -20,6 +20,12 @@ _LASTING_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADi
 
 
 def _may_pass(error: BaseException) -> bool:
+    import httpx2  # the hub client's, which a job that meets no error need not load
+
+    if isinstance(response := getattr(error, "response", None), httpx2.Response):
+        return response.status_code in (408, 429) or response.is_server_error
+    if isinstance(error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError):
+        return True
     is_refusal = any(word in str(error) for word in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Read-only"))
     return isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS) and not is_refusal
 
