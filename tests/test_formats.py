@@ -13,16 +13,18 @@ from outputs import (
     float_tensors,
     is_ignored,
     load_strictly,
+    read_fields,
     tensors_of,
 )
 
 from rayquant import RayquantError
+from rayquant.formats import adapter
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.registry import FORMATS, format_of
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
 
-INTEGER_FORMATS = [name for name in FORMATS if "fp8" not in name]
+INTEGER_FORMATS = [name for name in FORMATS if name not in ("compressed-tensors-fp8", "paroquant", "qqq")]
 GRIDS = [
     (name, bits, group_size)
     for name in INTEGER_FORMATS
@@ -55,6 +57,46 @@ def test_gptqmodels_version_1_zero_points_borrow_from_their_neighbours():
     leaves["qzeros"] -= 0x11111111
     config = {"quant_method": "gptq", "format": "gptq", "meta": {"quantizer": ["gptqmodel:7.7.0"]}}
     assert torch.equal(format_of(config).decode(leaves, config).zeros, rounded.zeros)
+
+
+@pytest.mark.parametrize("group_size", [128, -1])
+def test_qqq_puts_each_code_and_scale_where_its_kernel_looks(group_size):
+    torch.manual_seed(0)
+    layout, scheme = FORMATS["qqq"], Scheme(4, group_size, True, "float32")
+    weight, is_grouped = round_plainly(torch.randn(192, 256), scheme), group_size > 0
+    weight = weight.in_two_levels() if is_grouped else weight
+    leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(weight, scheme).items()}
+    line, word, nibble = torch.meshgrid(*map(torch.arange, (256 // 16, 2 * 192, 8)), indexing="ij")
+    element = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if is_grouped else [4, 0, 5, 1, 6, 2, 7, 3])[nibble]
+    thread = word % 128 // 4
+    rows = 64 * (word // 128) + 16 * (word % 4) + thread // 4 + 8 * (element // 4)
+    codes = weight.codes[rows, 16 * line + 4 * (thread % 4) + element % 4].long()
+    assert torch.equal(read_fields(leaves["B"], 4), (codes if is_grouped else (codes - 8) % 16).flatten(1))
+    place = torch.arange(192)
+    by_row = place // 32 * 32 + 2 * (place % 32 // 8) + 8 * (place % 8 // 2) + place % 2
+    by_group = place // 64 * 64 + 8 * (place % 8) + place % 64 // 8
+    assert torch.equal(leaves["s_channel"], (weight.row_scales if is_grouped else weight.scales / 16)[by_row].T)
+    assert torch.equal(leaves["s_group"], weight.scales[by_group].T if is_grouped else torch.empty(0))
+    read = layout.decode(leaves, layout.describe(Declaration(scheme)))
+    assert torch.equal(read.dequantize(torch.float32), weight.dequantize(torch.float32))
+
+
+def test_compressed_tensors_names_fused_linears_and_packed_experts_as_sglang_needs():
+    scheme, describe = Scheme(4, 128, True), FORMATS["compressed-tensors"].describe
+    linears = dict.fromkeys(["a.q_proj", "a.k_proj", "a.v_proj", "b.q_a_proj", "b.kv_a_proj_with_mqa"], scheme)
+    declared = {"floats": ["c.in_proj_a", "c.in_proj_b"], "fp8": ["a.o_proj"]}
+    config = describe(Declaration(scheme, linears, **declared))
+    assert {"a.qkv_proj", "b.fused_qkv_a_proj_with_mqa"} < set(config["config_groups"]["group_0"]["targets"])
+    assert is_ignored("c.in_proj_ba", config)
+    assert config["format"] == "mixed-precision"
+    config = describe(Declaration(scheme, linears, {"layers.0.mlp.experts": scheme}, **declared))
+    formats = [one["format"] for one in (config, *config["config_groups"].values())]
+    assert formats == ["pack-quantized", "pack-quantized", "float-quantized"]
+
+
+def test_an_adapter_targets_mixtrals_experts_by_the_usual_names():
+    ranks = dict.fromkeys(["a.o_proj", "a.experts.0.w1", "a.experts.0.w2", "a.experts.0.w3"], 8)
+    assert adapter.describe(ranks)["target_modules"] == ["down_proj", "gate_proj", "o_proj", "up_proj"]
 
 
 def test_an_unknown_layout_is_not_read_as_a_known_one():

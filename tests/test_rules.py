@@ -176,6 +176,35 @@ def test_engines_that_will_not_load_the_result_are_named(models):
     assert [name for name, reason in plan(source).engines.items() if reason] == ["GPTQModel"]
 
 
+def test_what_only_sglang_refuses_is_named(models, rows_file, tmp_path):
+    def refusal(source, **settings):
+        engines = plan(source, **settings).engines
+        assert engines["vLLM"] is None
+        return engines["SGLang"] or ""
+
+    narrow = tiny.save_model("llama", tmp_path, hidden_size=192, num_hidden_layers=1)
+    assert "tiles" in refusal(narrow)
+    assert not refusal(narrow, format="awq")
+    assert not refusal(models("llama"))
+    assert "tiles" in refusal(models("llama"), format="gptq")
+    assert "kv_b_proj" in refusal(models("deepseek_v3"), format="gptq")
+    adapted = {"method": "gptq", "calibration": rows_file, "adapter_rank": 8}
+    assert "adapter" in refusal(models("mixtral"), format="gptq", **adapted)
+    assert not refusal(models("mixtral"), **adapted)
+    w4a8 = plan(models("mixtral"), method="qqq", format="compressed-tensors", calibration=rows_file)
+    assert "int8 activations" in w4a8.engines["SGLang"]
+    assert "--linear-backend humming" in " ".join(w4a8.cautions)
+
+
+def test_experts_are_widened_for_sglang_unless_a_group_size_is_given(tmp_path):
+    source = tiny.save_model("mixtral", tmp_path, hidden_size=256, intermediate_size=192, num_hidden_layers=1)
+    assert plan(source).tensor_parallel_sizes == (1,)
+    kept, wider = (plan(source, tensor_parallel=2, group_size=size) for size in (32, None))
+    assert "tiles" in kept.engines["SGLang"]
+    assert (wider.engines["SGLang"], wider.tensor_parallel_sizes) == (None, (1, 2))
+    assert "intermediate_size is 256" in " ".join(wider.cautions)
+
+
 def test_tensor_parallel_sizes_are_told_up_front(tmp_path):
     source = tiny.save_model("mixtral", tmp_path, hidden_size=256, intermediate_size=384)
     forecast = plan(source, group_size=128)

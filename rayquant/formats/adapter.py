@@ -12,6 +12,7 @@ from rayquant.storage import Folder
 FOLDER, CONFIG_FILE, WEIGHTS_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"
 DOWN, UP = LEAVES = ("lora_A", "lora_B")
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.(lora_[AB])\.weight")
+_USUAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 def peft_key(key: str) -> str:
@@ -24,10 +25,16 @@ def is_adapters(key: str) -> bool:
 
 def describe(ranks: Mapping[str, int]) -> dict[str, Any]:
     """From each module's rank. Loaders differ in whether they multiply by `lora_alpha / r`, so that is 1."""
-    rank, targets = max(ranks.values()), sorted({module.rpartition(".")[2] for module in ranks})
+    rank, targets = max(ranks.values()), sorted(set(map(_target, ranks)))
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank, "target_modules": targets}
     others = {module: own for module, own in ranks.items() if own != rank}
     return config | ({"rank_pattern": others, "alpha_pattern": others} if others else {})
+
+
+def _target(module: str) -> str:
+    """SGLang renames the tensors of experts such as Mixtral's, and then looks for the new names among the targets."""
+    leaf = module.rpartition(".")[2]
+    return _USUAL_NAMES.get(leaf, leaf) if ".experts." in module else leaf
 
 
 def read_pairs(folder: Folder) -> dict[str, tuple[Entry, Entry, float]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats.declaration import Declaration, tree_pattern
+from rayquant.formats.declaration import Declaration, tree_pattern, with_fused_names
 from rayquant.kernels import packing
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
@@ -111,11 +111,14 @@ def describe(declared: Declaration) -> dict[str, Any]:
         inputs = _FP8 | {"strategy": "group", "group_size": declared.fp8_block[1], "dynamic": True}
         groups.append({"targets": ["Linear"], "format": _FLOAT, "weights": weights, "input_activations": inputs})
     formats = {group["format"] for group in groups}
+    if any(not scheme.fp8 for scheme in declared.experts.values()):
+        # SGLang goes by this for experts. For linears, every loader goes by the group's own.
+        formats = {_PACKED}
     return {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
         "quantization_status": "compressed",
-        "ignore": [*declared.floats, *(f"re:{tree_pattern(tree)}" for tree in declared.float_trees)],
+        "ignore": [*with_fused_names(declared.floats), *(f"re:{tree_pattern(tree)}" for tree in declared.float_trees)],
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }
 
@@ -134,7 +137,8 @@ def _groups(declared: Declaration, scheme: Scheme) -> Iterator[dict[str, Any]]:
     # vLLM gives some families' embedding no name.
     classes = ["Embedding"] if set(declared.embedding) & set(linears) else []
     if experts or linears:
-        yield {"targets": [*experts, *linears, *classes], **group}
+        # SGLang finds a fused linear by its parts only in some families, and only if no class matches it.
+        yield {"targets": [*experts, *with_fused_names(linears), *classes], **group}
 
 
 def _expert_targets(declared: Declaration, scheme: Scheme) -> list[str]:

@@ -10,6 +10,7 @@ FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
@@ -39,13 +40,17 @@ class Declaration:
         return list(dict.fromkeys([*self.experts.values(), *self.linears.values()])) or [self.scheme]
 
 
-def fused_name(module: str) -> str:
+def _fused_names(module: str) -> list[str]:
     block, _, leaf = module.rpartition(".")
-    return next((f"{block}.{fused}" for fused, parts in FUSED.items() if leaf in parts), module)
+    return [f"{block}.{fused}" for fused, parts in FUSED.items() if leaf in parts]
+
+
+def fused_name(module: str) -> str:
+    return next(iter(_fused_names(module)), module)
 
 
 def with_fused_names(modules: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for module in modules for name in (module, fused_name(module))))
+    return list(dict.fromkeys(name for module in modules for name in (module, *_fused_names(module))))
 
 
 def tree_pattern(module: str) -> str:

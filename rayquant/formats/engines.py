@@ -1,7 +1,7 @@
 """Which engines load which checkpoints, and over how many GPUs. The facts come from the loaders' own source."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rayquant.formats.declaration import Declaration
@@ -9,6 +9,20 @@ from rayquant.kernels.scheme import Scheme
 
 VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+
+
+class Shape(NamedTuple):
+    """An integer linear as the engines run it, fused with its neighbours. A routed expert goes by its last one."""
+
+    parts: tuple[tuple[int, int], ...]
+    """The rows of each part, and the most ranks that they are cut over."""
+    columns: int
+    splits_columns: bool
+    is_expert: bool
+
+    def on_rank(self, ranks: int) -> tuple[int, int]:
+        rows = sum(rows // min(ranks, most) for rows, most in self.parts)
+        return rows, self.columns // ranks if self.splits_columns else self.columns
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,8 @@ class Output:
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     expert_biases: bool = False
     has_adapter: bool = False
+    shapes: frozenset[Shape] = frozenset()
+    ranks: int = 1
 
     @property
     def is_compressed_tensors(self) -> bool:
@@ -48,6 +64,10 @@ class Output:
     @property
     def expert_schemes(self) -> set[Scheme]:
         return set(self.declared.experts.values())
+
+    @property
+    def has_int8_inputs(self) -> bool:
+        return self.uses(lambda scheme: scheme.int8_inputs)
 
     def uses(self, kind: Callable[[Scheme], bool]) -> bool:
         return any(map(kind, self.declared.schemes))
@@ -74,6 +94,23 @@ _PACKED_EMBEDDING_IN_VLLM = (
 )
 _FLOAT_HEAD = {VLLM: ("gemma2", "gpt_oss", "qwen3_next"), SGLANG: ("gemma2", "gpt2", "mixtral")}
 
+
+def _fills_tiles(output: Output, shape: Shape) -> bool:
+    """SGLang pads only the rows of compressed-tensors linears, to a multiple of 64."""
+    rows, columns = shape.on_rank(output.ranks)
+    if shape.is_expert:
+        return rows % 128 == columns % 64 == 0
+    if output.is_gptq:
+        return rows % 64 == columns % 128 == 0
+    return columns % 64 == 0 and 0 in (columns % 128, (rows + -rows % 64) % 128)
+
+
+MARLIN_TILES = Limit(
+    (SGLANG,),
+    "in compressed-tensors and gptq, each rank's slice of a linear or expert must fill Marlin's tiles of 64 x 128",
+    # For AWQ it falls back on slower kernels.
+    lambda o: (o.is_gptq or o.is_compressed_tensors) and not all(_fills_tiles(o, shape) for shape in o.shapes),
+)
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
     Limit(
@@ -85,6 +122,17 @@ LIMITS = (
         (VLLM, SGLANG),
         "the gptq format loads only with symmetric 4 or 8 bits",
         lambda o: o.is_gptq and o.uses(lambda s: not s.symmetric or s.bits < 4),
+    ),
+    Limit((SGLANG,), "it has no kernel for 4 bits with int8 activations", lambda o: o.has_int8_inputs),
+    Limit(
+        (SGLANG,),
+        "it takes an adapter for quantized experts only in compressed-tensors",
+        lambda o: o.has_adapter and o.expert_schemes and not o.is_compressed_tensors,
+    ),
+    Limit(
+        (SGLANG,),
+        "it reads a gptq kv_b_proj as AWQ, so in that format a rule must keep it float",
+        lambda o: o.is_gptq and any(name.endswith(".kv_b_proj") for name in o.declared.linears),
     ),
     Limit((SGLANG,), "it has no kernel for 2 or 3 bits", lambda o: o.uses(lambda s: s.bits < 4)),
     Limit(
@@ -192,6 +240,8 @@ LIMITS = (
         f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[SGLANG])}",
         lambda o: o.declared.head and o.family in _FLOAT_HEAD[SGLANG],
     ),
+    # Last, so that it is the verdict only where other widths would be enough.
+    MARLIN_TILES,
 )
 
 
@@ -201,11 +251,16 @@ def verdicts(output: Output) -> dict[str, Limit | None]:
     return {engine: next((limit for limit in limits if engine in limit.engines), None) for engine in ENGINES}
 
 
-def tensor_parallel_sizes(split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:
-    """`split` holds each width that is cut over the ranks, and the group or block that must not be cut."""
-    split = list(split)
+def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:
+    """Those that suit whichever of vLLM and SGLang load the output.
+
+    `split` holds each width that is cut over the ranks, and the group or block that must not be cut.
+    """
+    split, needs_tiles = list(split), not verdicts(output)[SGLANG]
     return [
         size
         for size in TENSOR_PARALLEL_SIZES
-        if (heads or size) % size == 0 and all(width % (size * max(1, unit)) == 0 for width, unit in split)
+        if (heads or size) % size == 0
+        and all(width % (size * max(1, unit)) == 0 for width, unit in split)
+        and not (needs_tiles and MARLIN_TILES.applies(replace(output, ranks=size)))
     ]

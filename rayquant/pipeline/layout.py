@@ -12,18 +12,20 @@ import torch
 from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT, LinearRecord
-from rayquant.formats.declaration import Declaration
-from rayquant.formats.engines import GPTQMODEL, Output, verdicts
+from rayquant.formats.declaration import Declaration, fused_name
+from rayquant.formats.engines import GPTQMODEL, VLLM, Output, Shape, verdicts
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.formats.tensor_files import Entry
 from rayquant.kernels.scheme import Scheme
+from rayquant.models.config import setting
 from rayquant.models.stock_loader import needs_float_weights
-from rayquant.pipeline.model_facts import module_of
+from rayquant.pipeline.model_facts import Candidate, module_of
 from rayquant.pipeline.scope import Scope
 
 Conversion = dict[str, Treatment | None]
 """The keys that one task decodes, and how it rounds them, if it does."""
 _CONVERSION_WEIGHTS = 1 << 28
+_WHOLE_ON_EACH_RANK = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 class Layout:
@@ -115,7 +117,7 @@ class Layout:
             replace(self.declaration, floats=[*self.declaration.floats, *floats])
         )
 
-    @property
+    @cached_property
     def for_engines(self) -> Output:
         facts = self.facts
         output = Output(
@@ -126,6 +128,8 @@ class Layout:
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
             has_adapter=bool(self.settings.adapter_rank),
+            shapes=self._served_shapes(),
+            ranks=self.settings.tensor_parallel,
             float_linears=any(layer.skipped for layer in facts.layers)
             or any(self.scope.candidates[module].layer is not None for module in self.scope.kept),
         )
@@ -144,13 +148,40 @@ class Layout:
 
     def engine_cautions(self) -> list[str]:
         output = self.for_engines
-        return [
+        limits = verdicts(output)
+        cautions = [
             f"Do not load the result with {engine}: {limit.reason}."
             if limit.silent
             else f"{engine} will not load the result: {limit.reason}."
-            for engine, limit in verdicts(output).items()
+            for engine, limit in limits.items()
             if limit and not (engine == GPTQMODEL and output.is_compressed_tensors)
         ]
+        if output.has_int8_inputs and not limits[VLLM]:
+            cautions.append(
+                "vLLM runs the result with 16-bit activations, "
+                "unless it is given --linear-backend humming and VLLM_STRICT_QUANT_SCHEME=1."
+            )
+        return cautions
+
+    def _served_shapes(self) -> frozenset[Shape]:
+        fused: dict[str, list[Candidate]] = {}
+        for module, treatment in self.scope.quantized.items():
+            one = self.scope.candidates[module]
+            if one.layer is not None and not treatment.scheme.fp8 and (one.splits_columns or not one.experts):
+                fused.setdefault(fused_name(module), []).append(one)
+        key_heads = setting(self.facts.namer.skeleton.text_config, "num_key_value_heads")
+
+        def part(one: Candidate) -> tuple[int, int]:
+            leaf = one.name.rpartition(".")[2]
+            if one.splits_columns or leaf in _WHOLE_ON_EACH_RANK:
+                return one.rows, 1
+            # With more ranks than key heads, each head is repeated.
+            return one.rows, key_heads if leaf in ("k_proj", "v_proj") and isinstance(key_heads, int) else one.rows
+
+        return frozenset(
+            Shape(tuple(map(part, [first, *others])), first.columns, first.splits_columns, bool(first.experts))
+            for first, *others in fused.values()
+        )
 
     def _values(self, key: str) -> int:
         return math.prod(self.facts.checkpoint.shape(self._origins.get(key, key)))

@@ -68,7 +68,7 @@ class Planner:
         units = {module: group_size or treatment.scheme.group_size for module, treatment in scope.quantized.items()}
         units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
         split = {(scope.candidates[m].columns, unit) for m, unit in units.items() if scope.candidates[m].splits_columns}
-        return engines.tensor_parallel_sizes(split, self.heads)
+        return engines.tensor_parallel_sizes(self.layout.for_engines, split, self.heads)
 
     def headline(self, cluster: Cluster) -> str:
         data, schemes = self.data, self.layout.declaration.schemes
@@ -88,7 +88,7 @@ class Planner:
             yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
         if self.source.paddings:
             widths = " and ".join(f"{key} is {width}" for key, width in widening.widths_of(self.source.config).items())
-            yield f"No group size fits each rank, so MLPs are widened with zero channels: {widths}."
+            yield f"To fit each rank, MLPs are widened with zero channels: {widths}."
         if not self.settings.rounding:
             return
         yield from self.layout.engine_cautions()

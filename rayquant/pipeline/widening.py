@@ -1,20 +1,23 @@
-"""Widening a model's MLPs with channels that are always zero, so that each rank's slice holds whole groups.
+"""Widening a model's MLPs with channels that are always zero, so that each rank's slice holds whole groups and tiles.
 
 The source is widened as it is read, so nothing that follows needs to know.
 """
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from rayquant.errors import RayquantError
+from rayquant.formats.engines import MARLIN_TILES, SGLANG, Limit, verdicts
 from rayquant.formats.tensor_files import Padding
 from rayquant.models.config import load_config
 from rayquant.models.experts import find_experts
 from rayquant.models.skeleton import Skeleton
+from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.model_facts import ModelFacts, module_of, named_for, within_layer
 from rayquant.pipeline.scope import DEFAULT_GROUP_SIZES, GroupMisfit, Scope
 from rayquant.pipeline.source import Source
@@ -31,18 +34,31 @@ _WIDTH_KEYS = (
 
 
 def fitted(settings: Settings, source: Source) -> tuple[Source, Scope]:
-    """The source as it is, or widened as little as lets a group size fit."""
+    """The source as it is, or widened as little as lets a group size fit and, if none is asked for, SGLang load it."""
     source, facts = named_for(settings.format, source)
-    try:
+    if settings.tensor_parallel == 1:
         return source, Scope(settings, facts)
-    except GroupMisfit:
-        sizes = [settings.group_size or DEFAULT_GROUP_SIZES[-1], *(rule.group_size or 1 for rule in settings.all_rules)]
-        unit = settings.tensor_parallel * math.lcm(*sizes)
+
+    def in_slices_of(size: int) -> tuple[Source, Scope]:
+        unit = settings.tensor_parallel * math.lcm(size, *(rule.group_size or 1 for rule in settings.all_rules))
         used = {candidate.columns for candidate in facts.candidates().values() if candidate.splits_columns}
         widths = {key: width + -width % unit for key, width in widths_of(source.config).items() if width in used}
-        if settings.tensor_parallel == 1 or (wider := widened(source, facts, widths)) is source:
-            raise
-    return wider, Scope(settings, ModelFacts.of(wider))
+        wider = widened(source, facts, widths)
+        return wider, Scope(settings, facts if wider is source else ModelFacts.of(wider))
+
+    try:
+        least = source, Scope(settings, facts)
+    except GroupMisfit:
+        least = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
+    if not settings.group_size and _sglangs_verdict(least[1]) is MARLIN_TILES:
+        # A model that cannot be widened still serves in vLLM, which pads by itself.
+        with suppress(RayquantError):
+            return next((tiled for tiled in map(in_slices_of, (64, 128)) if not _sglangs_verdict(tiled[1])), least)
+    return least
+
+
+def _sglangs_verdict(scope: Scope) -> Limit | None:
+    return verdicts(Layout(scope).for_engines)[SGLANG]
 
 
 def widths_of(config: Mapping[str, Any]) -> dict[str, int]:
