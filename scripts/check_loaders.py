@@ -1,14 +1,17 @@
 """Check each format against the libraries that load it, on a CPU. It fails if one does worse than `plan` promises.
 
-    python scripts/check_loaders.py WORK --gptqmodel PYTHON [--transformers PYTHON] [--models tiny granite gpt2]
+    python scripts/check_loaders.py WORK --gptqmodel PYTHON [--transformers PYTHON] [--models NAME ...] [--only RE]
 
 Each PYTHON is that of a virtualenv: one with gptqmodel and optimum, and one with compressed-tensors.
 A loader's logits are compared with those of the checkpoint's dense export. AWQ's GPU-only layouts are compared with
-what GPTQModel's own packers make of the same weights.
+what GPTQModel's own packers make of the same weights. Where inputs are rotated or rounded, or there is an adapter, the
+logits are compared with `rayquant.load`'s; GPTQModel also writes such checkpoints, for `rayquant.load` to read.
 """
 
 import argparse
 import json
+import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +21,7 @@ from typing import Any
 
 import torch
 import transformers
+from load_in_consumer import logit_error, noting_failure
 
 import rayquant
 from rayquant.formats.engines import GPTQMODEL, TRANSFORMERS
@@ -25,9 +29,11 @@ from rayquant.pipeline.model_facts import checkpoint_of, module_of
 from rayquant.pipeline.source import Source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import in_process
 import tiny
 
 CT, FP8 = "compressed-tensors", "compressed-tensors-fp8"
+RAYQUANT = "rayquant"
 GPU_ONLY = ("awq-gemv", "awq-gemv-fast", "llm-awq")
 # Rounding differences between kernels stay under this. A misread tensor, or a lost one, is far above it.
 TOLERANCE = 0.02
@@ -38,6 +44,8 @@ TINY = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64},
     "mixtral": {"num_local_experts": 4},
 }
+# QQQ takes a linear of 128 columns as one without groups.
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 256}
 HUB = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "gpt2": "openai-community/gpt2"}
 
 
@@ -50,11 +58,27 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def is_weight_only(self) -> bool:
+        return self.settings.get("method", "rtn") == "rtn" and "adapter_rank" not in self.settings
+
+    @property
     def label(self) -> str:
         return "-".join([self.model, *(key if key == "rules" else f"{key}={v}" for key, v in self.settings.items())])
 
 
+BOTH_WAYS = [
+    Case(model, (name,), {"method": name, **settings})
+    for model in ("llama", "qwen3_moe_wide")
+    for name, settings in (
+        ("paroquant", {"group_size": 128}),
+        ("qqq", {"group_size": 128}),
+        ("qqq", {"group_size": -1}),
+        ("gptq", {"group_size": 128, "adapter_rank": 8}),
+    )
+]
 CASES = [
+    *BOTH_WAYS,
+    *(Case(model, (CT,), {"method": "qqq"}) for model in ("llama", "qwen3_moe")),
     Case("llama", (CT, "gptq", "gptq-v2", "awq", *GPU_ONLY)),
     Case("llama", (CT, "gptq", "awq", *GPU_ONLY), {"asymmetric": True, "group_size": 64}),
     Case("llama", (CT, "gptq"), {"bits": 3, "asymmetric": True}),
@@ -79,7 +103,8 @@ def source_of(model: str, work: Path) -> str:
     if model in HUB:
         return HUB[model]
     if not (work / model).exists():
-        tiny.save_model(model, work / model, torch.float16, **TINY[model])
+        family = model.removesuffix("_wide")
+        tiny.save_model(family, work / model, torch.float16, **TINY[family] | (WIDE if family != model else {}))
     return str(work / model)
 
 
@@ -87,19 +112,40 @@ def trials(case: Case, work: Path) -> Iterator[dict[str, Any]]:
     """Writes the case's checkpoints, and what each should give. Whatever an earlier run wrote is used again."""
     source, folder = source_of(case.model, work), work / f"{case.label}.{case.formats[0]}"
     settings, first = {"method": "rtn", **case.settings}, folder / case.formats[0]
+    if not case.is_weight_only:
+        settings["calibration"] = tiny.save_rows(work / "rows.jsonl", calibration_rows())
     if not (first / "config.json").exists():
-        rayquant.quantize(source, first, format=case.formats[0], workers=1, threads=1, **settings)
-    for name in (*case.formats[1:], "dense"):
+        in_process.quantize(source, first, format=case.formats[0], **settings)
+    for name in (*case.formats[1:], "dense") if case.is_weight_only else ():
         if not (folder / name / "config.json").exists():
             rayquant.export(first, folder / name, format=name)
     if not (wanted := folder / "wanted.pt").exists():
-        save_wanted(first, folder / "dense", wanted, case.model in HUB)
+        if case.is_weight_only:
+            save_wanted(first, folder / "dense", wanted, case.model in HUB)
+        else:
+            with torch.no_grad():
+                torch.save({"ids": (ids := tiny.probe_ids()), "logits": load_packed(first)(ids).logits}, wanted)
     for name in case.formats:
         promised = rayquant.plan(source, format=name, **settings).engines
         loaders = ["packer"] if name in GPU_ONLY else [TRANSFORMERS] if CT in name else [GPTQMODEL, TRANSFORMERS]
-        for loader in loaders:
+        for loader in loaders if case.is_weight_only else loaders[:1]:
             trial = {"case": case.label, "format": name, "loader": loader, "warning": promised.get(loader)}
             yield trial | {"folder": str(folder / name), "wanted": str(wanted)}
+
+
+def peer_trial(case: Case, work: Path) -> dict[str, Any]:
+    folder, peer = work / f"{case.label}.peer", {key: v for key, v in case.settings.items() if key != "method"}
+    trial = {"case": case.label, "format": case.formats[0], "loader": RAYQUANT, "warning": None, "peer": peer}
+    data = {"source": source_of(case.model, work), "rows": calibration_rows(), "ids": tiny.probe_ids().tolist()}
+    return trial | data | {"folder": str(folder), "wanted": f"{folder}.pt"}
+
+
+def calibration_rows() -> list[list[int]]:
+    return tiny.random_rows()[:8]
+
+
+def load_packed(folder: Path | str) -> Any:
+    return rayquant.load(folder, device="cpu")
 
 
 def save_wanted(quantized: Path, dense: Path, path: Path, has_text: bool) -> None:
@@ -119,8 +165,15 @@ def save_wanted(quantized: Path, dense: Path, path: Path, has_text: bool) -> Non
 def run(python: str, own: list[dict[str, Any]], work: Path) -> list[dict[str, Any]]:
     (file := work / "trials.json").write_text(json.dumps(own))
     with (work / "loaders.log").open("a") as log:
-        script = Path(__file__).with_name("load_in_consumer.py")
-        subprocess.run([python, script, file], check=True, stdout=log, stderr=log)
+        script = Path(__file__).absolute().with_name("load_in_consumer.py")
+        # GPTQModel writes logs where it runs.
+        subprocess.run(
+            [Path(shutil.which(python) or python).absolute(), script, file],
+            cwd=work,
+            check=True,
+            stdout=log,
+            stderr=log,
+        )
     return json.loads(file.read_text())
 
 
@@ -130,14 +183,21 @@ def main() -> None:
     parser.add_argument("--gptqmodel", required=True, metavar="PYTHON")
     parser.add_argument("--transformers", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--models", nargs="+", choices=["tiny", *HUB], default=["tiny", *HUB])
+    parser.add_argument("--only", default="", metavar="RE", help="only the cases whose label it matches")
     args = parser.parse_args()
+    work = args.work.absolute()
     cases = [case for case in CASES if (case.model if case.model in HUB else "tiny") in args.models]
+    cases = [case for case in cases if re.search(args.only, case.label)]
+    ours = [trial for case in cases for trial in trials(case, work)]
     # GPTQModel patches transformers as it loads a model, so the two get a process each.
     groups: dict[tuple[str, bool], list[dict[str, Any]]] = {}
-    for trial in (trial for case in cases for trial in trials(case, args.work)):
+    for trial in (*ours, *(peer_trial(case, work) for case in cases if case in BOTH_WAYS)):
         python = args.transformers if CT in trial["format"] else args.gptqmodel
         groups.setdefault((python, trial["loader"] == TRANSFORMERS), []).append(trial)
-    results = [result for (python, _), own in groups.items() for result in run(python, own, args.work)]
+    results = [result for (python, _), own in groups.items() for result in run(python, own, work)]
+    for result in (result for result in results if result["loader"] == RAYQUANT and "failure" not in result):
+        with noting_failure(result):
+            result["error"] = logit_error(load_packed(result["folder"]), torch.load(result["wanted"]))
     broken = 0
     for result in sorted(results, key=lambda result: (result["case"], result["format"])):
         agrees = result.get("error", 1) <= (0 if result["loader"] == "packer" else TOLERANCE)

@@ -1,11 +1,15 @@
 """The other side of check_loaders.py, for a Python that has the loaders and need not have rayquant.
 
-It adds an `error`, or a `failure`, to each trial in the JSON file that it is given.
+It adds an `error`, or a `failure`, to each trial in the JSON file that it is given. In a trial with `peer`
+settings, GPTQModel writes the checkpoint, and the logits that it should give.
 """
 
 import json
 import os
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,14 @@ os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # on two cores it picks one
 
 import torch
 from safetensors import safe_open
+
+# Its defaults train for minutes on each linear.
+BRIEF_PAROQUANT = {
+    "opt_rotation_epochs": 1,
+    "opt_finetune_epochs": 1,
+    "opt_train_samples": 64,
+    "opt_validation_samples": 16,
+}
 
 
 def with_transformers(folder: Path, name: str) -> Any:
@@ -29,9 +41,32 @@ def with_transformers(folder: Path, name: str) -> Any:
 
 def with_gptqmodel(folder: Path, name: str) -> Any:
     from gptqmodel import BACKEND, GPTQModel
+    from gptqmodel.adapter.adapter import Lora
 
-    backend = BACKEND.AWQ_TORCH if name == "awq" else BACKEND.GPTQ_TORCH
-    return GPTQModel.load(str(folder), device="cpu", dtype=torch.float16, backend=backend).model
+    backends = {"awq": BACKEND.AWQ_TORCH, "paroquant": BACKEND.PAROQUANT_CUDA, "qqq": BACKEND.QQQ_TORCH}
+    options = {"backend": backends.get(name, BACKEND.GPTQ_TORCH)}
+    if (config := folder / "adapter" / "adapter_config.json").exists():
+        options["adapter"] = Lora(rank=json.loads(config.read_text())["r"], path=str(config.parent))
+    return GPTQModel.load(str(folder), device="cpu", dtype=torch.float16, **options).model
+
+
+def write_with_gptqmodel(trial: dict[str, Any]) -> None:
+    from gptqmodel import GPTQModel
+    from gptqmodel.adapter.adapter import Lora
+    from gptqmodel.quantization import config
+
+    folder, name, options = Path(trial["folder"]), trial["format"], dict(trial["peer"])
+    if rank := options.pop("adapter_rank", None):
+        options["adapter"] = Lora(rank=rank, path=str(folder / "adapter"))
+    kinds = {"gptq": config.GPTQConfig, "qqq": config.QQQConfig, "paroquant": config.ParoConfig}
+    options |= BRIEF_PAROQUANT if name == "paroquant" else {}
+    ids = torch.tensor(trial["ids"])
+    if not (folder / "config.json").exists():
+        model = GPTQModel.load(trial["source"], kinds[name](bits=4, **options), dtype=torch.float16)
+        model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in trial["rows"]])
+        model.save(str(folder))
+    with torch.no_grad():
+        torch.save({"ids": ids, "logits": with_gptqmodel(folder, name)(ids).logits}, trial["wanted"])
 
 
 def packer_error(folder: Path, name: str, linears: dict[str, tuple[torch.Tensor, ...]]) -> float:
@@ -64,29 +99,44 @@ def packer_error(folder: Path, name: str, linears: dict[str, tuple[torch.Tensor,
     return 1 - sum(same) / len(same)
 
 
+@torch.no_grad()
+def logit_error(model: Any, wanted: dict[str, Any]) -> float:
+    # Centred, since an offset that all of a token's logits share changes nothing, and would hide what does.
+    found, logits = (
+        values.float() - values.float().mean(-1, keepdim=True)
+        for values in (model(wanted["ids"]).logits, wanted["logits"])
+    )
+    return float((found - logits).norm() / logits.norm())
+
+
+@torch.no_grad()
 def error_of(trial: dict[str, Any]) -> float:
     folder, wanted = Path(trial["folder"]), torch.load(trial["wanted"])
     if trial["loader"] == "packer":
         return packer_error(folder, trial["format"], wanted["linears"])
     load = with_transformers if trial["loader"] == "transformers" else with_gptqmodel
-    # Centred, since an offset that all of a token's logits share changes nothing, and would hide what does.
-    found, logits = (
-        values.float() - values.float().mean(-1, keepdim=True)
-        for values in (load(folder, trial["format"])(wanted["ids"]).logits, wanted["logits"])
-    )
-    return float((found - logits).norm() / logits.norm())
+    return logit_error(load(folder, trial["format"]), wanted)
+
+
+@contextmanager
+def noting_failure(trial: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    # What a loader raises is the result.
+    except Exception as error:
+        traceback.print_exc()
+        trial["failure"] = f"{type(error).__name__}: {' '.join(str(error).split())[:140]}"
 
 
 def main() -> None:
     file = Path(sys.argv[1])
     trials = json.loads(file.read_text())
     for trial in trials:
-        try:
-            with torch.no_grad():
+        with noting_failure(trial):
+            if "peer" in trial:
+                write_with_gptqmodel(trial)
+            else:
                 trial["error"] = error_of(trial)
-        # What a loader raises is the result.
-        except Exception as error:
-            trial["failure"] = f"{type(error).__name__}: {' '.join(str(error).split())[:140]}"
     file.write_text(json.dumps(trials))
 
 
