@@ -127,7 +127,7 @@ class Layout:
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
-            has_adapter=bool(self.settings.adapter_rank),
+            has_adapter=self.scope.has_adapter,
             shapes=self._served_shapes(),
             ranks=self.settings.tensor_parallel,
             float_linears=any(layer.skipped for layer in facts.layers)

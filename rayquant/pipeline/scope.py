@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
+from rayquant.formats import adapter
 from rayquant.formats.declaration import fused_name
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
@@ -32,7 +33,7 @@ class Scope:
     """Making one refuses whatever the rules, the format or the engines cannot do."""
 
     def __init__(self, settings: Settings, facts: ModelFacts) -> None:
-        self.settings, self.facts = settings, facts
+        self.settings, self.facts, self.has_adapter = settings, facts, bool(settings.adapter_rank)
         self.candidates = facts.candidates(extra_layers=settings.extra_layers == "rtn")
         rules = _matched_rules(settings, self.candidates)
         self.kept = {module: rule.keep for module, rule in rules.items() if rule.keep}
@@ -164,6 +165,7 @@ class StoredScope(Scope):
 
     def __init__(self, settings: Settings, facts: ModelFacts, schemes: Mapping[str, Scheme]) -> None:
         self.settings, self.facts = settings, facts
+        self.has_adapter = any(adapter.DOWN in weight.pieces for weight in facts.checkpoint.weights.values())
         ends = {end.module: facts.end_candidate(end) for end in facts.ends if end.module in schemes}
         roots = {facts.extra_layers.get(module) for module in schemes} | {None}
         found = facts.candidates(extra_layers=True).items()
