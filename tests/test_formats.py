@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import engines_table
 import pytest
@@ -79,6 +80,9 @@ def test_qqq_puts_each_code_and_scale_where_its_kernel_looks(group_size):
     assert torch.equal(leaves["s_group"], weight.scales[by_group].T if is_grouped else torch.empty(0))
     read = layout.decode(leaves, layout.describe(Declaration(scheme)))
     assert torch.equal(read.dequantize(torch.float32), weight.dequantize(torch.float32))
+    del leaves["s_group"]
+    with pytest.raises(KeyError) if is_grouped else nullcontext():
+        assert torch.equal(layout.decode(leaves, layout.describe(Declaration(scheme))).codes, weight.codes)
 
 
 def test_compressed_tensors_names_fused_linears_and_packed_experts_as_sglang_needs():

@@ -54,7 +54,9 @@ def encode(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
 
 def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Quantized:
     rows, columns = shape({CODES: tuple(tensors[CODES].shape)}, config)
-    is_grouped, sizes = bool(tensors["s_group"].numel()), (rows // 64, 4, 2, 8, columns // 16, 4, 2, 2)
+    # GPTQModel may leave out the empty tensor of a linear without groups.
+    is_whole = "s_group" not in tensors and config.get("group_size") in (-1, columns)
+    is_grouped, sizes = not is_whole and bool(tensors["s_group"].numel()), (rows // 64, 4, 2, 8, columns // 16, 4, 2, 2)
     order, by_row = _GROUPED_ORDER if is_grouped else _WHOLE_ORDER, _interleaved(tensors["s_channel"], 4, 4, 2).T
     tiles = packing.unpack(tensors[CODES], _BITS, 16 * rows).reshape([sizes[axis] for axis in order])
     codes = tiles.permute([order.index(axis) for axis in range(len(order))])
