@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
-os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # on two cores it picks one worker, and then refuses that
+# On two cores it picks one worker, and then refuses that. With two, it often hangs over an adapter for experts.
+os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "8")
 
 import torch
 from safetensors import safe_open
@@ -62,7 +63,9 @@ def write_with_gptqmodel(trial: dict[str, Any]) -> None:
     options |= BRIEF_PAROQUANT if name == "paroquant" else {}
     ids = torch.tensor(trial["ids"])
     if not (folder / "config.json").exists():
-        model = GPTQModel.load(trial["source"], kinds[name](bits=4, **options), dtype=torch.float16)
+        model = GPTQModel.load(
+            trial["source"], kinds[name](bits=4, offload_to_disk=False, **options), dtype=torch.float16
+        )
         model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in trial["rows"]])
         model.save(str(folder))
     with torch.no_grad():
