@@ -155,7 +155,7 @@ class ResultSettings(BaseModel):
         1,
         ge=1,
         description="Choose a group size that fits each rank's slice on this many GPUs, "
-        "and widen the MLPs with zero channels if none does.",
+        "and widen the MLPs with zero channels if none does, or if SGLang needs it and no group size is given.",
     )
     clip: bool = Field(True, description="Whether awq searches for a clipping of each group.")
     weight_term: bool = Field(True, description="Whether awq also tries scales that depend on the weights' sizes.")

@@ -41,7 +41,8 @@ def run_llmcompressor(args: argparse.Namespace, rows: list[dict]) -> None:
 
 
 def run_gptqmodel(args: argparse.Namespace, rows: list[dict]) -> None:
-    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # on two cores it picks one worker, and then refuses that
+    # On two cores it picks one worker, and then refuses that. With two, its EoRA can hang on experts.
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "8" if args.adapter_rank else "2")
     import gptqmodel
     from gptqmodel.quantization import config
 
