@@ -19,6 +19,7 @@ from rayquant.methods.registry import METHODS
 from rayquant.methods.sampling import spread_indices, spread_rows
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
+from rayquant.models.layer_run import joined
 from rayquant.models.structure import Site
 
 Scales = Mapping[str, Stored[Tensor]]
@@ -70,7 +71,10 @@ def solve_tile(
     if statistics and site.residual:
         statistics = statistics.for_rows(tile.spans[0][1])
     matrix = Matrix([(names.module(linear), len(rows)) for linear, rows in tile.spans], worker.plan.execution.tokens)
-    weight = torch.cat([_folded(worker, layer, one.key, fetched)[rows.start : rows.stop] for one, rows in tile.spans])
+    worker.read_layers_ahead(layer)
+    # Plain rounding takes the weights in their own dtype.
+    spans = [_folded(worker, layer, one.key, fetched)[rows.start : rows.stop] for one, rows in tile.spans]
+    weight = joined(spans).float() if statistics else joined(spans)
     softmax = torch.cat([torch.full([len(rows)], bool(_QUERY_OR_KEY.search(one.name))) for one, rows in tile.spans])
     builder.add_rounded([matrix], weight[None], statistics, tile.treatment, softmax.to(worker.device))
     return Outcome(builder.records, (list(builder.pieces.values()),))
@@ -91,14 +95,17 @@ def refit_routers(
     builder, fetched, refit = PartBuilder(worker, layer), _fetched(scales), worker.method.refit
     assert refit
     routers = [_folded(worker, layer, key, fetched) for key in site.routers]
-    refitted = refit(torch.cat(routers)[None], checked(worker, total))[0].split([len(router) for router in routers])
+    refitted = refit(torch.cat(routers).float()[None], checked(worker, total))[0].split(
+        [len(router) for router in routers]
+    )
     for key, router in zip(site.routers, refitted, strict=True):
         builder.add_float(worker.plan.names.layers[layer].keys[key], router)
     return builder.finish("routers")
 
 
 def _folded(worker: Worker, layer: int, key: str, scales: folds.Scales) -> Tensor:
-    return folds.folded(key, worker.source_tensor(layer, key), worker.plan.layers[layer], scales)
+    tensor = worker.source_tensor(layer, key)
+    return folds.folded(key, tensor, worker.plan.layers[layer], scales) if scales else tensor
 
 
 def _fetched(scales: Scales) -> dict[str, Tensor]:

@@ -30,10 +30,10 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
     input_scales = inputs.scales.get() if inputs.scales else None
     calibration = _calibration(worker, source, inputs, input_scales)
     down_scales = _down_scales(worker, layer, treatment, source, calibration, downs)
-    group = source.rescaled(input_scales, down_scales)
+    group = source.rescaled(input_scales, down_scales) if calibration else source
     group = replace(group, rounds_inputs=treatment.scheme.int8_inputs and worker.recipe.rounding)
-    first = builder.add_rounded(firsts, group.first, calibration.first() if calibration else None, treatment)
-    statistics = calibration.down(replace(group, first=first), down_scales) if calibration else None
+    builder.add_rounded(firsts, group.first, calibration.first() if calibration else None, treatment)
+    statistics = calibration.down(replace(group, first=builder.values(firsts)), down_scales) if calibration else None
     builder.add_rounded(downs, group.down, statistics, treatment)
     if inputs.held_out and treatment.trains and isinstance(calibration, BothStreams):
         held_out = inputs.held_out.get()

@@ -95,7 +95,8 @@ class Launcher:
 
     def start(self, role: Role) -> Any:
         placement, resource = self.placement, self._resources[role]
-        variables = {"OMP_NUM_THREADS": str(self.threads), **_MEMORY_SETTINGS}
+        # NumPy's products are tiny, and its threads would spin against torch's.
+        variables = {"OMP_NUM_THREADS": str(self.threads), "OPENBLAS_NUM_THREADS": "1", **_MEMORY_SETTINGS}
         if placement.cpus < self.threads and not placement.gpus:
             variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
         return self._actor.options(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rayquant.actors.messages import Outcome, Solved, layer_folder
@@ -63,28 +64,40 @@ class PartBuilder:
         statistics: Statistics | None,
         treatment: Treatment,
         feeds_softmax: Tensor | None = None,
-    ) -> Tensor:
-        """Round `weight` [B, N, K]. Returns the values that a loader will give."""
-        worker, solution, given = self.worker, None, weight
+    ) -> None:
+        """Round `weight` [B, N, K]."""
+        worker, given, errors, notes = self.worker, weight, [], []
         if (refit := METHODS[treatment.method].refit) and statistics:
             weight = refit(weight, statistics)
-        if worker.recipe.rounding:
-            solution = self._solve(matrices, weight, statistics, treatment, feeds_softmax)
-        values = solution.weight.dequantize(worker.model_dtype) if solution else weight.to(worker.model_dtype)
+        solution = (
+            self._solve(matrices, weight, statistics, treatment, feeds_softmax) if worker.recipe.rounding else None
+        )
         for index, matrix in enumerate(matrices):
-            if solution and stays_float(worker, matrix):
-                values[index] = weight[index] = given[index]
-                solution.fallbacks[index] = f"{LEFT_FLOAT}: {_hunger(worker, matrix)}"
+            gram, is_left = statistics.gram[index] if statistics else None, solution and stays_float(worker, matrix)
+            fallback = solution.fallbacks[index] if solution else ""
             for module, rows in matrix.row_ranges():
-                stored = solution.weight if solution and not stays_float(worker, matrix) else values
-                own = stored[index, rows]
-                if (rank := worker.recipe.adapter_rank) and statistics and isinstance(own, Quantized):
-                    error = weight[index, rows] - values[index, rows]
-                    own = replace(own, correction=correction(error, statistics.gram[index], rank, worker.model_dtype))
-                    values[index, rows] = own.dequantize(worker.model_dtype)
+                wanted = (given if is_left else weight)[index, rows]
+                own: Quantized | Tensor
+                if solution and not is_left:
+                    own = self._corrected(solution.weight[index, rows], wanted, gram)
+                else:
+                    own = wanted.to(worker.model_dtype)
                 self.add(Piece(module, own, treatment.scheme))
-        self._record(matrices, weight, values, statistics, solution.fallbacks if solution else [""] * len(weight))
-        return values.to(worker.skeleton.dtype)
+                errors.append(relative_error(wanted, own, gram))
+                notes.append((index, module, f"{LEFT_FLOAT}: {_hunger(worker, matrix)}" if is_left else fallback))
+        kept = statistics.tokens.tolist() if statistics else [0] * len(weight)
+        layer = len(worker.plan.layers) if self.layer is None else self.layer
+        self.records += [
+            LinearRecord(layer, module, matrices[index].expert, error, matrices[index].tokens, kept[index], fallback)
+            for (index, module, fallback), error in zip(notes, torch.stack(errors).tolist(), strict=True)
+        ]
+
+    def values(self, matrices: Sequence[Matrix]) -> Tensor:
+        """[B, N, K]: what a loader will give for matrices that were added."""
+        worker = self.worker
+        weights = (self.pieces[module].weight for matrix in matrices for module, _ in matrix.modules)
+        rows = [one.dequantize(worker.model_dtype) if isinstance(one, Quantized) else one for one in weights]
+        return torch.cat(rows).unflatten(0, (len(matrices), -1)).to(worker.skeleton.dtype)
 
     def add(self, piece: Piece) -> None:
         self.pieces[piece.module] = piece
@@ -102,31 +115,19 @@ class PartBuilder:
         tensors, layout = dict[str, Tensor](), FORMATS[self.worker.recipe.format]
         for module, weight, scheme in self.pieces.values():
             if isinstance(weight, Quantized):
-                leaves = layout.encode(weight, scheme) | dict(
-                    zip(adapter.LEAVES, weight.correction or (), strict=False)
-                )
+                leaves = layout.encode(weight, scheme)
+                leaves.update(zip(adapter.LEAVES, weight.correction or (), strict=False))
                 tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
             else:
                 self.add_float(f"{module}.weight", weight)
         part = self.worker.write(f"{layer_folder(self.layer)}/{name}", tensors | self.floats)
         return Outcome(Solved(part, tuple(self.records)))
 
-    def _record(
-        self,
-        matrices: Sequence[Matrix],
-        weight: Tensor,
-        values: Tensor,
-        statistics: Statistics | None,
-        fallbacks: Sequence[str],
-    ) -> None:
-        gram, kept = (statistics.gram, statistics.tokens.tolist()) if statistics else (None, [0] * len(weight))
-        errors = [relative_error(weight[:, rows], values[:, rows], gram) for _, rows in matrices[0].row_ranges()]
-        layer = len(self.worker.plan.layers) if self.layer is None else self.layer
-        self.records += [
-            LinearRecord(layer, module, matrix.expert, error[index], matrix.tokens, kept[index], fallbacks[index])
-            for index, matrix in enumerate(matrices)
-            for (module, _), error in zip(matrix.modules, errors, strict=True)
-        ]
+    def _corrected(self, packed: Quantized, wanted: Tensor, gram: Tensor | None) -> Quantized:
+        if not (rank := self.worker.recipe.adapter_rank) or gram is None:
+            return packed
+        error = wanted - packed.dequantize(torch.float32)
+        return replace(packed, correction=correction(error, gram, rank, self.worker.model_dtype))
 
     def _solve(
         self,

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from rayquant.actors.messages import Outcome, Solved
 from rayquant.actors.rounding import Matrix, PartBuilder
 from rayquant.actors.worker import Worker
@@ -25,7 +23,7 @@ def convert(worker: Worker, layer: int | None, keys: Mapping[str, Treatment | No
         weight = worker.source.read(origins[key], worker.device, worker.model_dtype)
         if treatment:
             matrix = Matrix([(key.removesuffix(".weight"), len(weight))], tokens=0)
-            builder.add_rounded([matrix], weight.to(torch.float32)[None], None, treatment)
+            builder.add_rounded([matrix], weight[None], None, treatment)
         else:
             builder.add_float(key, weight)
     worker.reader.expect("conversion", [])

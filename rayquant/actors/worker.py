@@ -137,9 +137,7 @@ class Worker:
 
     def _rounded(self, weight: Tensor, scheme: Scheme) -> Tensor:
         """The embedding or the head as it will be stored. Plain rounding is quick, and always gives the same."""
-        rows = (
-            round_plainly(part.float(), scheme).dequantize(self.model_dtype) for part in weight.split(_ROUNDED_ROWS)
-        )
+        rows = (round_plainly(part, scheme).dequantize(self.model_dtype) for part in weight.split(_ROUNDED_ROWS))
         return torch.cat([part.to(weight.dtype) for part in rows])
 
     def _next(self) -> list[Entry]:

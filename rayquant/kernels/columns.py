@@ -10,11 +10,12 @@ from torch import Tensor
 
 from rayquant.kernels.grid import Grid, covering_grid, with_codes
 from rayquant.kernels.layout import take_rows, transposed
+from rayquant.kernels.products import loose_dtype
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.round_block import rounder_for
 from rayquant.kernels.scheme import Scheme
 
-BLOCK_COLUMNS = 64
+_BLOCK_COLUMNS = {"cpu": 128, "cuda": 64}
 
 
 class ColumnSolver:
@@ -29,7 +30,7 @@ class ColumnSolver:
         self.width = scheme.group_width(weight.shape[-1])
         self.groups = order // self.width
         self.target = take_rows(transposed(weight), order)
-        self.error = torch.zeros_like(self.target)
+        self.error = torch.zeros_like(self.target, dtype=loose_dtype(weight.device))
         self.codes = torch.empty_like(self.target, dtype=torch.uint8)
         self.scales, self.zeros = weight.new_empty(2, len(weight), weight.shape[-1] // self.width, weight.shape[1])
 
@@ -38,11 +39,10 @@ class ColumnSolver:
 
     def sweep(self, feedback: Tensor, *, revisit: bool = False) -> None:
         """The sum runs over earlier columns, and with `revisit` over later ones too, as the last sweep left them."""
-        for start in range(0, self.target.shape[1], BLOCK_COLUMNS):
-            block = slice(start, start + BLOCK_COLUMNS)
-            wanted = self._wanted(feedback, block)
-            if revisit:
-                wanted.baddbmm_(feedback[:, block, start:].triu(1), self.error[:, start:])
+        step = _BLOCK_COLUMNS[feedback.device.type]
+        for start in range(0, self.target.shape[1], step):
+            block = slice(start, start + step)
+            wanted = self._wanted(feedback, block, revisit)
             scale, zero = take_rows(self.scales, self.groups[:, block]), take_rows(self.zeros, self.groups[:, block])
             levels, error = self.round_block(
                 wanted, self.target[:, block], feedback[:, block, block], scale, zero, self.scheme
@@ -80,6 +80,10 @@ class ColumnSolver:
         grid = Grid(transposed(self.scales)[..., None], transposed(self.zeros)[..., None])
         return with_codes(transposed(take_rows(self.codes, self.order.argsort(-1))), grid, self.scheme)
 
-    def _wanted(self, feedback: Tensor, block: slice) -> Tensor:
-        earlier = slice(block.start)
-        return torch.baddbmm(self.target[:, block], feedback[:, block, earlier], self.error[:, earlier])
+    def _wanted(self, feedback: Tensor, block: slice, revisit: bool = False) -> Tensor:
+        """With all errors but those that the block itself is about to make."""
+        others = slice(None if revisit else block.start)
+        shares = feedback[:, block, others].to(self.error.dtype, copy=True)
+        if revisit:
+            shares[..., block] = shares[..., block].triu(1)
+        return self.target[:, block] + shares @ self.error[:, others]

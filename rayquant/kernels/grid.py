@@ -42,7 +42,7 @@ def storable(scale: Tensor, scheme: Scheme) -> Tensor:
 
 def covering_grid(groups: Tensor, scheme: Scheme, shrink: Tensor | float = 1.0) -> Grid:
     """The grid that spans `shrink` times each group's range, and always zero."""
-    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    low, high = groups.amin(-1, keepdim=True).float().clamp_(max=0), groups.amax(-1, keepdim=True).float().clamp_(min=0)
     if scheme.fp8:
         scale = storable(torch.maximum(-low, high) / _LARGEST_FP8 * shrink, scheme)
         return Grid(scale, torch.zeros_like(scale))
@@ -108,8 +108,11 @@ def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
     if scheme.fp8:
         levels = (grouped(weight, scheme) / grid.scale).clamp_(-_LARGEST_FP8, _LARGEST_FP8)
         return with_codes(levels.flatten(-2).to(torch.float8_e4m3fn), grid, scheme)
-    levels = nearest_levels(grouped(weight, scheme), grid, scheme)
-    return with_codes(levels.add_(grid.zero).flatten(-2).to(torch.uint8), grid, scheme)
+    groups, scale, zero = (tensor.flatten(0, -3) for tensor in (grouped(weight, scheme), *grid))
+    codes = torch.empty(groups.shape, dtype=torch.uint8, device=weight.device)
+    for rows in row_chunks(groups):
+        codes[rows] = nearest_levels(groups[rows].float(), Grid(scale[rows], zero[rows]), scheme).add_(zero[rows])
+    return with_codes(codes.view(weight.shape), grid, scheme)
 
 
 def _search_weighted_grids(weight: Tensor, energy: Tensor, scheme: Scheme, shrinks: Sequence[float]) -> Grid:

@@ -26,6 +26,9 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
     words = -(-codes.shape[-1] * bits // 32)
+    if bits == 4:  # the usual width, in a third of the passes
+        pairs = _reinterpret(_padded(codes, 8), torch.int16)
+        return _reinterpret((pairs >> 4).bitwise_or_(pairs).to(torch.uint8), torch.int32)
     octets = _reinterpret(_padded(codes, 32), torch.int64)
     for width in _FIELD_WIDTHS if bits < 8 else ():
         used, mask = _field(width, bits)
@@ -35,6 +38,9 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    if bits == 4:
+        pairs = _reinterpret(words, torch.uint8).to(torch.int16)
+        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[..., :count]
     stream = _reinterpret(_padded(words, bits), torch.uint8).unflatten(-1, (-1, bits))
     octets = _reinterpret(pad(stream, (0, 8 - bits)).flatten(-2), torch.int64)
     for width in reversed(_FIELD_WIDTHS) if bits < 8 else ():

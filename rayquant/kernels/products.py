@@ -4,7 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def loose_dtype(device: torch.device) -> torch.dtype:
+    """For products that only steer a rounding. A GPU takes float32 ones at a lower precision by itself."""
+    backends: Any = torch.backends
+    is_allowed = device.type == "cpu" and backends.mkldnn.matmul.fp32_precision == "bf16"
+    return fast_dtype(device) if is_allowed else torch.float32
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:

@@ -45,9 +45,10 @@ class Quantized:
         rows: dict[str, Any] = {name: torch.cat([vars(part)[name] for part in parts]) for name in parts[0]._by_row}
         return replace(parts[0], **rows)
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Quantized":
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> "Quantized":
         """Select along the batch and row axes."""
-        return replace(self, **{name: vars(self)[name][index] for name in self._by_row})
+        correction = self.correction and self.correction._replace(up=self.correction.up[index])
+        return replace(self, correction=correction, **{name: vars(self)[name][index] for name in self._by_row})
 
     def put(self, index: int, matrix: "Quantized") -> None:
         """Overwrite one matrix of the batch."""

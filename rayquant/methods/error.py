@@ -1,18 +1,16 @@
 import torch
 from torch import Tensor
 
-from rayquant.kernels.products import fast_dtype
-from rayquant.methods.sampling import spread_rows
+from rayquant.kernels.quantized import Quantized
+from rayquant.methods.sampling import spread_indices
 
 _SAMPLED_ROWS = 64
 
 
-def relative_error(weight: Tensor, rounded: Tensor, gram: Tensor | None) -> list[float]:
-    """‖X ΔWᵀ‖ / ‖X Wᵀ‖ for each matrix of [B, N, K], on a sample of its rows. With no Gram matrix, ‖ΔW‖ / ‖W‖."""
-    weight = spread_rows(weight, _SAMPLED_ROWS)
-    both = torch.cat([spread_rows(rounded, _SAMPLED_ROWS) - weight, weight], 1)
-    dtype = fast_dtype(weight.device)
-    weighted = both if gram is None else both.to(dtype) @ gram.to(dtype)
-    error, signal = (both * weighted).unflatten(1, (2, -1)).sum((2, 3)).clamp(min=0).T
-    errors: list[float] = (error / signal.clamp(min=1e-30)).sqrt().tolist()
-    return errors
+def relative_error(weight: Tensor, rounded: Quantized | Tensor, gram: Tensor | None) -> Tensor:
+    """‖X ΔWᵀ‖ / ‖X Wᵀ‖ for [N, K], on a sample of its rows. With no Gram matrix, ‖ΔW‖ / ‖W‖."""
+    rows = spread_indices(len(weight), _SAMPLED_ROWS, weight.device)
+    sample, wanted = rounded[rows], weight[rows].float()
+    both = torch.cat([(sample.dequantize(torch.float32) if isinstance(sample, Quantized) else sample) - wanted, wanted])
+    error, signal = (both * (both if gram is None else both @ gram)).view(2, -1).sum(1).clamp(min=0)
+    return (error / signal.clamp(min=1e-30)).sqrt()

@@ -82,7 +82,8 @@ class Statistics:
         if self.input_drift is None:
             assert self.output_drift is not None
             return self.output_drift
-        pull = weight @ self.input_drift
+        dtype = products.loose_dtype(weight.device)
+        pull = (weight.to(dtype) @ self.input_drift.to(dtype)).float()
         return pull if self.output_drift is None else pull.add_(self.output_drift)
 
     def divided(self, scales: Tensor) -> "Statistics":
