@@ -18,11 +18,11 @@ _MEMORY_SETTINGS = {
     # largest do go back, since they would fragment the heap, and come as huge pages.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "MALLOC_ARENA_MAX": "1",
     # oneDNN compiles a kernel for each number of rows that an expert gets, and by default keeps 700 MB of them.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192",
+    "LRU_CACHE_CAPACITY": "192",
 }
 
 

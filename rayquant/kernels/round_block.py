@@ -11,7 +11,7 @@ from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
-_RUN, _CPU_LANES = 32, 8192
+_RUN, _CPU_LANES = 16, 8192
 
 
 def rounder_for(device: torch.device) -> BlockRounder:
@@ -26,30 +26,31 @@ def round_block(
 
     Each error goes to the later columns through the lower triangle of `feedback`, so `wanted` ends as what was rounded.
     """
-    levels, error = torch.empty_like(wanted), wanted.clone()
+    levels, error = torch.empty_like(wanted), torch.empty_like(wanted)
     shares = feedback.tril(-1)
     shares.diagonal(dim1=1, dim2=2).fill_(1)
     bounds = (-zero).expand_as(wanted), (scheme.top - zero).expand_as(wanted)
-    tensors = wanted, target, scale.expand_as(wanted), *bounds, levels, error
-    # On a CPU, as much at a time as stays in its cache.
-    batch, step = wanted.shape[0], max(1, _CPU_LANES // wanted.shape[2]) if wanted.is_cpu else len(wanted)
-    for some in (slice(start, start + step) for start in range(0, batch, step)):
-        for start in range(0, wanted.shape[1], _RUN):
-            run = slice(start, start + _RUN)
-            if start:
-                error[some, run].baddbmm_(shares[some, run, :start], error[some, :start])
-            _round_run(shares[some, run, run], *(tensor[some, run] for tensor in tensors))
+    tensors = shares, wanted, target, scale.expand_as(wanted), *bounds, levels, error
+    if not wanted.is_cpu:
+        _round_in_turn(torch, *tensors)
+        return levels, error
+    # NumPy's calls cost a third of torch's. It takes as many matrices at a time as stay in the cache.
+    step = max(1, _CPU_LANES // wanted.shape[2])
+    for start in range(0, len(wanted), step):
+        _round_in_turn(np, *(tensor[start : start + step].numpy() for tensor in tensors))
     return levels, error
 
 
-def _round_run(*tensors: Tensor) -> None:
-    """`error` starts as what is wanted. On a CPU this runs in NumPy, whose calls cost a third of torch's."""
-    library: Any = np if tensors[0].is_cpu else torch
-    shares, *arrays = (tensor.numpy() if library is np else tensor for tensor in tensors)
-    errors, nearest = arrays[-1], np.rint if library is np else torch.round
+def _round_in_turn(library: Any, shares: Any, *arrays: Any) -> None:
+    """A column's row of `errors` holds what is wanted of it until it is rounded, and `shares` has a unit diagonal."""
+    wanted, errors, nearest = arrays[0], arrays[-1], np.rint if library is np else torch.round
     columns = zip(*(array.swapaxes(0, 1)[:, :, None] for array in arrays), strict=True)
-    for done, (value, target, scale, low, high, level, error) in enumerate(columns, start=1):
-        library.matmul(shares[:, done - 1 : done, :done], errors[:, :done], out=value)
+    for column, (value, target, scale, low, high, level, error) in enumerate(columns):
+        if column % _RUN == 0:
+            start, run = column, slice(column, column + _RUN)
+            library.add(wanted[:, run], shares[:, run, :start] @ errors[:, :start], out=errors[:, run])
+        recent = slice(start, column + 1)
+        library.matmul(shares[:, column, None, recent], errors[:, recent], out=value)
         nearest(library.divide(value, scale, out=level), out=level)
         library.minimum(library.maximum(level, low, out=level), high, out=level)
         library.subtract(target, library.multiply(level, scale, out=error), out=error)
