@@ -154,8 +154,9 @@ class Plan:
             *starts, rows = accumulate((linear.rows for linear in linears), initial=0)
             count = max(1, min(math.ceil(rows * site.columns / self.execution.tile_weights), 4 * rows // site.columns))
             bounds = [rows * tile // count for tile in range(count + 1)]
-            if count > 1 and (self.recipe.adapter_rank or treatment.scheme.rotations):
-                bounds = [*starts, rows]  # all the rows of a linear share these two
+            # Plain rounding gains nothing by stacking, and all the rows of a linear share an adapter or a rotation.
+            if treatment.method == "rtn" or (count > 1 and (self.recipe.adapter_rank or treatment.scheme.rotations)):
+                bounds = [*starts, rows]
             for low, high in pairwise(bounds):
                 spans = (
                     (linear, range(max(0, low - start), min(linear.rows, high - start)))

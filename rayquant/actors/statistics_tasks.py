@@ -22,7 +22,7 @@ from rayquant.methods.statistics import Statistics
 from rayquant.models.layer_run import ShardRun
 from rayquant.models.structure import Site
 
-_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN, _LONGEST_STRIDE = 4096, 3, 15
+_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN, _LONGEST_STRIDE = 16384, 8, 15
 
 
 def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) -> Outcome[list[int]]:

@@ -90,8 +90,9 @@ class Gemm(_Awq):
         return packing.pack(values.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2).T, _BITS)
 
     def _unpack(self, words: Tensor) -> Tensor:
-        values = packing.unpack(words, _BITS, 8 * words.shape[1]).T
-        return values.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2).contiguous()
+        # Transposed while there are still two codes to a byte.
+        octets = words.contiguous().view(torch.uint8).T.contiguous().view(-1, 2, 2, len(words)).transpose(1, 2)
+        return torch.stack([octets & 15, octets >> 4], 2).view(-1, len(words))
 
 
 class Gemv(_Awq):

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.kernels.fast_path import Draws, FastPath
+from rayquant.kernels.layout import row_chunks
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
 
-# A search passes over the same weights many times, so a CPU works on pieces that stay in its cache.
-_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 27}
 _SMALLEST_SCALE = 2.0**-24  # the least that float16 holds
 _LARGEST_FP8 = 448.0
 
@@ -28,11 +27,6 @@ class Grid(NamedTuple):
 def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
     """View [..., K] as [..., G, group width]."""
     return weight.unflatten(-1, (-1, scheme.group_width(weight.shape[-1])))
-
-
-def row_chunks(weight: Tensor) -> Iterator[slice]:
-    rows = max(1, _CHUNK_ELEMENTS[weight.device.type] // weight[0].numel())
-    return (slice(start, start + rows) for start in range(0, len(weight), rows))
 
 
 def storable(scale: Tensor, scheme: Scheme) -> Tensor:

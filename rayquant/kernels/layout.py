@@ -1,10 +1,19 @@
 """Rearranging batches of matrices by the routes that torch runs fastest."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 # So that a large matrix needs no second copy.
 _STRIPE_ROWS = 2048
+_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 27}
+
+
+def row_chunks(values: Tensor) -> Iterator[slice]:
+    """For work that passes over the same values several times: on a CPU, pieces that stay in its cache."""
+    rows = max(1, _CHUNK_ELEMENTS[values.device.type] // values.shape[1:].numel())
+    return (slice(start, start + rows) for start in range(0, len(values), rows))
 
 
 def take_rows(matrices: Tensor, rows: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels import int8
+from rayquant.kernels.layout import row_chunks
 from rayquant.kernels.rotation import Rotation
 
 _BY_ROW = ("codes", "scales", "zeros", "row_scales")
@@ -42,6 +43,8 @@ class Quantized:
     @classmethod
     def joined(cls, parts: Sequence["Quantized"]) -> "Quantized":
         """The rows of `parts`, one below the other."""
+        if len(parts) == 1:
+            return parts[0]
         rows: dict[str, Any] = {name: torch.cat([vars(part)[name] for part in parts]) for name in parts[0]._by_row}
         return replace(parts[0], **rows)
 
@@ -69,10 +72,20 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The plain weights that give the same outputs."""
-        # Differences of codes are exact in 16 bits, so with scales in `dtype` the product is rounded only once.
-        is_one_product = self.row_scales is None and not self.rotation and not self.correction
-        exact = dtype if self.scales.dtype == dtype and is_one_product else torch.float32
-        levels, scales, zeros = self.codes.to(exact), self.scales.to(exact), self.zeros.to(exact)
+        is_plain = not self.rotation and not self.correction
+        values = torch.empty(self.codes.shape, dtype=dtype if is_plain else torch.float32, device=self.codes.device)
+        uncorrected = replace(self, correction=None)
+        for rows in row_chunks(self.codes):
+            values[rows] = uncorrected[rows]._values()
+        return self.completed(values).to(dtype)
+
+    def completed(self, values: Tensor) -> Tensor:
+        """The plain weights, if the codes stood for `values`."""
+        values = self.rotation.undone(values) if self.rotation else values
+        return values.addmm(self.correction.up.float(), self.correction.down.float()) if self.correction else values
+
+    def _values(self) -> Tensor:
+        levels, scales, zeros = self.codes.float(), self.scales.float(), self.zeros.float()
         if self.column_groups is not None:
             levels.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups])
         else:
@@ -80,12 +93,7 @@ class Quantized:
             levels = levels.flatten(-2)
         if self.row_scales is not None:
             levels.round_().clamp_(-int8.LARGEST - 1, int8.LARGEST).mul_(self.row_scales)
-        return self.completed(levels).to(dtype)
-
-    def completed(self, values: Tensor) -> Tensor:
-        """The plain weights, if the codes stood for `values`."""
-        values = self.rotation.undone(values) if self.rotation else values
-        return values.addmm(self.correction.up.float(), self.correction.down.float()) if self.correction else values
+        return levels
 
     @property
     def _by_row(self) -> list[str]:

@@ -8,4 +8,5 @@ from rayquant.kernels.scheme import Scheme
 
 
 def round_plainly(weight: Tensor, scheme: Scheme) -> Quantized:
+    """`weight` [..., N, K] may have any dtype."""
     return round_to_grid(weight, covering_grid(grouped(weight, scheme), scheme), scheme)
