@@ -1,7 +1,5 @@
 """The command line. Its flags are made from the settings' own definitions."""
 
-import atexit
-import gc
 import inspect
 import json
 import os
@@ -193,6 +191,4 @@ def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Otherwise the exit spends half a second on collecting what torch and transformers have defined.
-    atexit.register(gc.freeze)
     app(prog_name="rayquant")

@@ -43,9 +43,18 @@ def shrunken_configs(config: Config) -> Iterator[Config]:
             text.hidden_size = min(text.hidden_size, heads * _HEAD_WIDTH)
         if narrow_heads and settings.get("head_dim") and "qk_rope_head_dim" not in settings:
             text.head_dim = min(settings["head_dim"], _HEAD_WIDTH)
+        if narrow_heads and "qk_nope_head_dim" in settings and "v_head_dim" in settings:
+            _narrow_latent_heads(text)
         _fit_state_space_heads(text)
         _fit_rotary_sections(text, config.get_text_config())
         yield small
+
+
+def _narrow_latent_heads(text: Config) -> None:
+    """The rotary part of a head stays, since other settings depend on it."""
+    text.qk_nope_head_dim, text.v_head_dim = min(text.qk_nope_head_dim, 10), min(text.v_head_dim, 14)
+    if "qk_head_dim" in vars(text):
+        text.qk_head_dim = text.qk_nope_head_dim + text.qk_rope_head_dim
 
 
 def _fit_state_space_heads(text: Config) -> None:
