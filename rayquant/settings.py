@@ -301,7 +301,9 @@ class LoadSettings(BaseModel):
 
     device: Literal["cpu", "cuda"] | None = Field(None, description="By default a GPU, if there is one.")
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, BeforeValidator(_dtype_name)] = Field(
-        None, description="Of the activations and the float weights. By default the model's own."
+        None,
+        description="Of the activations and the float weights. "
+        "By default the model's own, but bfloat16 for float16 on a CPU.",
     )
     adapter: Location = Field(
         None, description="A folder with a PEFT LoRA adapter to apply in place of the checkpoint's own."

@@ -23,7 +23,9 @@ def load(source: Source, settings: LoadSettings) -> Any:
         raise RayquantError("There is no CUDA device.")
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     config = load_config(source.folder, source.config, source.trusted)
-    dtype = getattr(torch, settings.dtype or model_dtype(source, config))
+    own = model_dtype(source, config)
+    # On a CPU, torch's 4-bit kernel is some forty times slower in float16.
+    dtype = getattr(torch, settings.dtype or ("bfloat16" if (own, device.type) == ("float16", "cpu") else own))
     folder = Folder.at(settings.adapter) if settings.adapter else source.adapter
     adapters = read_adapter(folder, device, dtype) if folder else {}
     with torch.no_grad():

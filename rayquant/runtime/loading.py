@@ -17,6 +17,7 @@ from rayquant.models.naming import Namer
 from rayquant.models.skeleton import Skeleton, install
 from rayquant.models.structure import Experts, LayerNames, LayerStructure
 from rayquant.runtime.experts import install_experts
+from rayquant.runtime.head import FloatHead
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import FloatWeight, PackedWeight, integer_weight
 
@@ -33,6 +34,8 @@ def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, L
             loader.fill_experts(layer.get_submodule(structure.experts.module), structure.experts, layer_names, index)
         skeleton.layers[index] = layer
     loader.fill(skeleton.model, LayerNames(names.outer, None, names.converted), None)
+    if type(head := skeleton.model.get_output_embeddings()) is nn.Linear:
+        head.__class__ = FloatHead
     for module in loader.unused:
         raise RayquantError(f"The adapter is for {module}, which is not a linear of this model.")
     return skeleton.model.eval()
