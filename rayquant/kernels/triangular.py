@@ -7,7 +7,8 @@ which leaves nearly all the work to those.
 import torch
 from torch import Tensor
 
-_BLOCK = 64
+# Blocks grow with the matrix, since each reads all that is done so far.
+_BLOCK, _COLUMNS_PER_STEP = 64, 4096
 
 
 def gains_by_blocks(device: torch.device) -> bool:
@@ -21,10 +22,11 @@ def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
     if not in_blocks:
         # The transpose is the same matrix, already in the column-major order that LAPACK works in.
         torch.linalg.cholesky_ex(matrices.mT, out=(matrices.mT, info))
-    for start in range(0, matrices.shape[1], _BLOCK) if in_blocks else ():
-        done, block = slice(start), slice(start, start + _BLOCK)
+    step = _BLOCK * (1 + matrices.shape[1] // _COLUMNS_PER_STEP)
+    for start in range(0, matrices.shape[1], step) if in_blocks else ():
+        done, block = slice(start), slice(start, start + step)
         rows = matrices[:, block, start:] - matrices[:, done, block].mT @ matrices[:, done, start:]
-        corner, failed = torch.linalg.cholesky_ex(rows[..., :_BLOCK])
+        corner, failed = torch.linalg.cholesky_ex(rows[..., :step])
         matrices[:, block, start:] = _inverse(corner) @ rows
         matrices[:, block, block], matrices[:, block, done] = corner.mT, 0
         info |= failed
