@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Never run. sbatch deploy/slurm.sh MODEL OUT --config configs/deepseek-v3.yaml
+# Never run. sbatch deploy/slurm.sh MODEL OUT --config deepseek-v3
 # A job that is requeued resumes. MODEL and OUT must be on storage that all nodes see.
 #SBATCH --job-name=rayquant
 #SBATCH --nodes=4
