@@ -7,7 +7,7 @@ metadata:
 spec:
   entrypoint: >-
     rayquant quantize s3://BUCKET/DeepSeek-V3 s3://BUCKET/DeepSeek-V3-4bit --work-dir s3://BUCKET/work
-    --config /home/ray/configs/deepseek-v3.yaml --address auto --device cuda --workers 32 --wait-for-nodes 1200
+    --config deepseek-v3 --address auto --device cuda --workers 32 --wait-for-nodes 1200
   # A retry gets a new cluster, on which the same command resumes.
   backoffLimit: 3
   activeDeadlineSeconds: 43200

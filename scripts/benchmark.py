@@ -27,7 +27,8 @@ from rayquant.pipeline.planning import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings, parse
 
-SAMPLE_SECONDS = 1.0
+# Reading a process's pages holds up its allocations, so memory is sampled seldom.
+SAMPLE_SECONDS = 3.0
 
 
 def settings_for(method: str, args: argparse.Namespace) -> dict:

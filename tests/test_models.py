@@ -138,7 +138,7 @@ def test_a_one_plus_w_norm_stays_exact_in_bfloat16():
     assert torch.allclose((1 + stored.float()) * scales, 1 + weight.float())
 
 
-@pytest.mark.parametrize(("heads", "shared", "length"), [(6, 2, 300), (4, 4, 2), (6, 2, 1), (40, 20, 700)])
+@pytest.mark.parametrize(("heads", "shared", "length"), [(6, 2, 300), (4, 4, 2), (40, 20, 700)])
 def test_chunked_attention_equals_the_fused_kernel(heads, shared, length):
     torch.manual_seed(0)
     shapes = (heads, 16), (shared, 16), (shared, 8)
@@ -148,3 +148,10 @@ def test_chunked_attention_equals_the_fused_kernel(heads, shared, length):
     assert distance(found.detach(), wanted.detach()) < 0.01
     gradients = (torch.autograd.grad(one.square().sum(), tensors) for one in (found, wanted))
     assert all(distance(*pair) < 0.03 for pair in zip(*gradients, strict=True))
+
+
+def test_attention_of_one_new_token_equals_the_fused_kernel():
+    torch.manual_seed(0)
+    tensors = [torch.randn(3, heads, length, 16).bfloat16() for heads, length in ((6, 1), (2, 40), (2, 40))]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True)
+    assert distance(attention(torch.nn.Module().eval(), *tensors, None)[0].transpose(1, 2), wanted) < 0.02

@@ -16,6 +16,8 @@ from rayquant.kernels.round_block import rounder_for
 from rayquant.kernels.scheme import Scheme
 
 _BLOCK_COLUMNS = {"cpu": 128, "cuda": 64}
+# The rows, over all candidates and matrices, for which a group stays in a CPU's cache.
+_CPU_LANES = 8192
 
 
 class ColumnSolver:
@@ -54,27 +56,33 @@ class ColumnSolver:
 
         Missing what was wanted of column j by r costs `pivots[j] * r²`. `order` must keep each group together.
         """
-        batch, columns, rows = self.target.shape
         shrink = torch.tensor(shrinks).to(pivots.device, non_blocking=True).view(-1, 1, 1, 1)
-        for start in range(0, columns, self.width):
-            block = slice(start, start + self.width)
+        batch, columns, rows = self.target.shape
+        step = max(1, _CPU_LANES // (len(shrinks) * rows)) if pivots.is_cpu else batch
+        for block in (slice(start, start + self.width) for start in range(0, columns, self.width)):
             wanted = self._wanted(feedback, block)
-            # The candidates lie side by side, as more rows: [B, 1, candidates * N].
-            grids = covering_grid(wanted.mT, self.scheme, shrink)
-            scale, zero = (values.transpose(0, 1).reshape(batch, 1, -1) for values in grids)
-            wanted, target = wanted.repeat(1, 1, len(shrinks)), self.target[:, block].repeat(1, 1, len(shrinks))
-            levels, error = self.round_block(wanted, target, feedback[:, block, block], scale, zero, self.scheme)
-            losses = pivots[:, None, block] @ wanted.addcmul_(levels, scale, value=-1).square_()
-            best = losses.view(batch, -1, rows).min(1, keepdim=True).indices * rows + torch.arange(
-                rows, device=wanted.device
-            )
-            levels, error, scale, zero = (
-                t.gather(2, best.expand(-1, t.shape[1], -1)) for t in (levels, error, scale, zero)
-            )
-            self.error[:, block], self.codes[:, block] = error, levels.add_(zero)
-            group = self.groups[:, start, None, None].expand_as(scale)
-            self.scales.scatter_(1, group, scale)
-            self.zeros.scatter_(1, group, zero)
+            for some in (slice(start, start + step) for start in range(0, batch, step)):
+                self._choose(some, block, wanted[some], feedback[some, block, block], pivots[some, block], shrink)
+
+    def _choose(
+        self, some: slice, block: slice, wanted: Tensor, feedback: Tensor, pivots: Tensor, shrink: Tensor
+    ) -> None:
+        batch, _, rows = wanted.shape
+        # The candidates lie side by side, as more rows: [B, 1, candidates * N].
+        grids = covering_grid(wanted.mT, self.scheme, shrink)
+        scale, zero = (values.transpose(0, 1).reshape(batch, 1, -1) for values in grids)
+        wanted, target = wanted.repeat(1, 1, len(shrink)), self.target[some, block].repeat(1, 1, len(shrink))
+        levels, error = self.round_block(wanted, target, feedback, scale, zero, self.scheme)
+        losses = pivots[:, None] @ wanted.addcmul_(levels, scale, value=-1).square_()
+        winners = losses.view(batch, -1, rows).min(1, keepdim=True).indices
+        best = winners * rows + torch.arange(rows, device=wanted.device)
+        levels, error, scale, zero = (
+            t.gather(2, best.expand(-1, t.shape[1], -1)) for t in (levels, error, scale, zero)
+        )
+        self.error[some, block], self.codes[some, block] = error, levels.add_(zero)
+        group = self.groups[some, block.start, None, None].expand_as(scale)
+        self.scales[some].scatter_(1, group, scale)
+        self.zeros[some].scatter_(1, group, zero)
 
     def result(self) -> Quantized:
         grid = Grid(transposed(self.scales)[..., None], transposed(self.zeros)[..., None])

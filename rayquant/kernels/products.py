@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # A CPU rounds each bf16 product's result to bf16. Short runs of tokens let those errors average out.
-_CPU_TOKENS_PER_PRODUCT = 2048
+_CPU_TOKENS_PER_PRODUCT, _CPU_TOKEN_STEP = 2048, 256
 _STRIPE_COLUMNS = {"cpu": 256, "cuda": 2048}
 
 
@@ -29,6 +29,12 @@ def loose_dtype(device: torch.device) -> torch.dtype:
     return fast_dtype(device) if is_allowed else torch.float32
 
 
+def padded_rows(values: Tensor, step: int) -> Tensor:
+    """With zeros up to a multiple of `step` rows, since a CPU compiles a kernel for each shape of a product."""
+    missing = -len(values) % step if values.is_cpu and len(values) > step else 0
+    return torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values
+
+
 def cross(left: Tensor, right: Tensor) -> Tensor:
     """leftᵀ right, for [tokens, M] and [tokens, K], as float32 [M, K]."""
     if left.dtype == torch.float32 or not len(left):
@@ -36,7 +42,7 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.mm(left.T, right, out_dtype=torch.float32)
     runs = zip(left.split(_CPU_TOKENS_PER_PRODUCT), right.split(_CPU_TOKENS_PER_PRODUCT), strict=True)
-    products = (a.T @ b for a, b in runs)
+    products = (padded_rows(a, _CPU_TOKEN_STEP).T @ padded_rows(b, _CPU_TOKEN_STEP) for a, b in runs)
     total = next(products).float()
     for product in products:
         total += product

@@ -11,7 +11,7 @@ from rayquant.kernels.fast_path import Draws, FastPath
 from rayquant.kernels.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
-_RUN, _CPU_LANES = 16, 8192
+_RUN = 16
 
 
 def rounder_for(device: torch.device) -> BlockRounder:
@@ -31,13 +31,10 @@ def round_block(
     shares.diagonal(dim1=1, dim2=2).fill_(1)
     bounds = (-zero).expand_as(wanted), (scheme.top - zero).expand_as(wanted)
     tensors = shares, wanted, target, scale.expand_as(wanted), *bounds, levels, error
-    if not wanted.is_cpu:
+    if wanted.is_cpu:  # NumPy's calls cost a third of torch's
+        _round_in_turn(np, *map(Tensor.numpy, tensors))
+    else:
         _round_in_turn(torch, *tensors)
-        return levels, error
-    # NumPy's calls cost a third of torch's. It takes as many matrices at a time as stay in the cache.
-    step = max(1, _CPU_LANES // wanted.shape[2])
-    for start in range(0, len(wanted), step):
-        _round_in_turn(np, *(tensor[start : start + step].numpy() for tensor in tensors))
     return levels, error
 
 

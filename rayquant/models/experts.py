@@ -12,10 +12,12 @@ from torch.nn.functional import linear
 from rayquant.errors import RayquantError
 from rayquant.kernels.grouped_products import can_group, grouped_linear
 from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.products import padded_rows
 from rayquant.kernels.slots import SortedSlots
 from rayquant.models.patching import as_rows
 from rayquant.models.structure import Experts
 
+_ROW_STEP = 32
 _STACKS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias")}
 
 
@@ -157,8 +159,9 @@ def _add_singly(total: Tensor, call: ExpertCall, group: ExpertGroup) -> None:
     for index, expert in enumerate(group.ids):
         tokens, gates = call.routed_to(expert)
         if len(tokens):
-            inputs = call.hidden.index_select(0, tokens)
-            total.index_add_(0, tokens, group.weighted_outputs(index, inputs, gates[:, None]))
+            inputs = call.hidden.index_select(0, padded_rows(tokens, _ROW_STEP))
+            outputs = group.weighted_outputs(index, inputs, padded_rows(gates, _ROW_STEP)[:, None])
+            total.index_add_(0, tokens, outputs[: len(tokens)])
 
 
 def _add_grouped(total: Tensor, call: ExpertCall, group: ExpertGroup) -> None:
