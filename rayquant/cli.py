@@ -1,5 +1,6 @@
 """The command line. Its flags are made from the settings' own definitions."""
 
+import gc
 import inspect
 import json
 import os
@@ -26,7 +27,7 @@ RecipeFile = Annotated[
     typer.Option(help="A YAML recipe with any settings, or a built-in one's name; flags win.", metavar="FILE|NAME"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_INTERRUPTED = 130
+_INTERRUPTED, _COLLECTIONS_PER_FULL_ONE = 130, 1000
 
 
 def metavar(field: FieldInfo) -> str:
@@ -191,4 +192,12 @@ def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    app(prog_name="rayquant")
+    # With torch and transformers imported, full collections cost a command over a second, and so does the
+    # interpreter's own end. Every command has closed what it opened by then.
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
+    try:
+        app(prog_name="rayquant")
+    except SystemExit as end:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(end.code or 0))

@@ -56,9 +56,9 @@ class Waits:
         self.folder, self.text = folder, text
         self.sources = {size: Path(Source.open(name, download=True).folder.path) for size, name in MODELS.items()}
         random_model.write_model("small-moe", tiny := self.fresh("tiny"), 1, 8, hollow=True)
-        # The same commands on next to nothing.
-        self.job_start = command("quantize", tiny, nothing := self.fresh("nothing"), "--method", "rtn")
-        self.export_start = command("export", nothing, self.fresh("new"), "--format", "compressed-tensors")
+        # The same commands on next to nothing. The very first may find its libraries on disk, not in memory.
+        self.job_start = min(command("quantize", tiny, self.fresh("nothing"), "--method", "rtn") for _ in range(2))
+        self.export_start = command("export", folder / "nothing", self.fresh("new"), "--format", "compressed-tensors")
 
     def fresh(self, name: str) -> Path:
         shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -12,6 +12,7 @@ from outputs import digests, float_model, load_strictly
 import rayquant
 from rayquant import RayquantError
 from rayquant.events import LayerDone, Stage
+from rayquant.models.decoding_cache import with_room
 from rayquant.models.self_sampling import Script, sample_rows
 
 
@@ -88,6 +89,17 @@ def test_sampling_goes_through_the_chat_template(models, tmp_path):
     speakers = [[row[place + 1] for place in range(199) if row[place] == 2] for row in rows]
     assert any(speakers)
     assert all(turns == ([11, 10] * 100)[: len(turns)] for turns in speakers)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gpt_oss"])
+@torch.no_grad()
+def test_a_cache_that_grows_in_place_gives_the_whole_rows_logits(models, family):
+    model, ids = load_strictly(models(family)), torch.tensor(tiny.random_rows()[:2])[:, :12]
+    cache = model(ids[:, :3], use_cache=True).cache
+    before, cache = list(cache.layers), with_room(cache, 9)
+    assert cache.layers != before
+    found = torch.cat([model(ids[:, [place]], cache=cache).logits for place in range(3, 12)], 1)
+    torch.testing.assert_close(found, model(ids).logits[:, 3:], atol=1e-4, rtol=1e-3)
 
 
 def test_tuned_adds_text_of_the_models_own_if_it_fits_an_actor(quantize, models):

@@ -139,11 +139,23 @@ def test_4_transformers_in_a_fresh_process_gives_the_logits_that_we_meant(quanti
         assert (source.exp() * (source - ours)).sum(-1).mean().item() == pytest.approx(kl, rel=0.15, abs=2e-5)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
-def test_5_bytes_do_not_depend_on_actors_or_interruptions(quantize, models, family, method):
+OWN_KERNELS = [
+    {"method": "paroquant", "krot": 2, "adapter_rank": 4},
+    {"method": "qqq", "format": "compressed-tensors"},
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "choice"),
+    [
+        *((family, {"method": method}) for family in ("llama", "qwen2_moe") for method in METHODS),
+        *(("qwen2_moe", choice) for choice in OWN_KERNELS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["method"],
+)
+def test_5_bytes_do_not_depend_on_actors_or_interruptions(quantize, models, family, choice):
     # A budget this small gives many shards, and no room to keep passes between tasks.
-    source, settings = models(family), {"method": method, "memory_budget": 0.02}
+    source, settings = models(family), choice | {"memory_budget": 0.02}
     wanted = digests(quantize(source, "unbroken", workers=1, **settings))
     assert wanted
     assert digests(quantize(source, "three", workers=3, **settings)) == wanted

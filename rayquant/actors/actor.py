@@ -1,5 +1,6 @@
 """The Ray actor. It imports torch only once it runs, so the driver can start it before importing torch itself."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,8 +18,12 @@ class Actor:
     """Tasks are functions of their arguments and of storage. All that an actor keeps between them is a cache."""
 
     def __init__(self, threads: int) -> None:
+        # What these imports make lives as long as the actor, and searching it for garbage takes a second.
+        gc.disable()
         from rayquant.actors import device, transport, worker
 
+        gc.freeze()
+        gc.enable()
         self.devices, self.transport, self.make_worker = device, transport, worker.Worker
         self.device = device.claim(threads, has_gpu=bool(ray.get_gpu_ids()))
         self.hardware = device.describe(self.device)

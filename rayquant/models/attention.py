@@ -30,7 +30,8 @@ def attention(
     sharing = heads // key.shape[1]
     if length == 1:
         # Only self-sampling comes here, for which scores in bfloat16 do, as they do in transformers' eager attention.
-        scores = (query.reshape(rows, -1, sharing, query.shape[-1]) @ key.mT).mul_(scaling)
+        # With the keys on the left, they need not be transposed on their way from the cache.
+        scores = (key @ query.reshape(rows, -1, sharing, query.shape[-1]).mT).mT.contiguous().mul_(scaling)
         return (scores.softmax(-1) @ value).view(rows, 1, heads, -1), None
     result = query.new_empty(rows, length, key.shape[1], sharing, value.shape[-1])
     step = max(1, _MOST_SCORES // (sharing * _QUERIES * length))

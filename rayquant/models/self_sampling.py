@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from rayquant.errors import RayquantError
+from rayquant.models.decoding_cache import with_room
 
 _MARK = "RAYQUANTTURN"
 
@@ -49,7 +50,7 @@ def sample_rows(
     ids, cache, device = torch.tensor(rows), None, model.get_output_embeddings().weight.device
     while len(rows[0]) < length:
         output = model(input_ids=ids.to(device), cache=cache, use_cache=True, logits_to_keep=1)
-        cache = output.cache
+        cache = with_room(output.cache, length - len(rows[0]))
         for index, token in enumerate(_draw(output.logits[:, -1], random)):
             if not forced[index] and token in script.endings:
                 forced[index].extend(script.handovers[turns[index] % len(script.handovers)])
