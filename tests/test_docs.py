@@ -15,7 +15,7 @@ from rayquant.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STAND_INS = {"ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe", "HuggingFaceTB/SmolLM2-135M": "qwen2"}
+STAND_INS = {"ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe", "HuggingFaceTB/SmolLM2-135M": "llama"}
 
 
 def blocks(page, language):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayquant.kernels.grid import Grid, covering_grid, with_codes
 from rayquant.kernels.layout import take_rows, transposed
-from rayquant.kernels.products import loose_dtype
+from rayquant.kernels.products import loose_dtype, of_slices
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.round_block import rounder_for
 from rayquant.kernels.scheme import Scheme
@@ -94,4 +94,4 @@ class ColumnSolver:
         shares = feedback[:, block, others].to(self.error.dtype, copy=True)
         if revisit:
             shares[..., block] = shares[..., block].triu(1)
-        return self.target[:, block] + shares @ self.error[:, others]
+        return self.target[:, block] + of_slices(shares, self.error[:, others])

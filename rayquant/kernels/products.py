@@ -29,6 +29,16 @@ def loose_dtype(device: torch.device) -> torch.dtype:
     return fast_dtype(device) if is_allowed else torch.float32
 
 
+def of_slices(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for slices of batches. A CPU's batched product would copy them first, and its plain one not."""
+    if not left.is_cpu:
+        return left @ right
+    result = left.new_empty(*left.shape[:2], right.shape[2])
+    for one, other, product in zip(left, right, result, strict=True):
+        torch.mm(one, other, out=product)
+    return result
+
+
 def padded_rows(values: Tensor, step: int) -> Tensor:
     """With zeros up to a multiple of `step` rows, since a CPU compiles a kernel for each shape of a product."""
     missing = -len(values) % step if values.is_cpu and len(values) > step else 0

@@ -7,6 +7,8 @@ which leaves nearly all the work to those.
 import torch
 from torch import Tensor
 
+from rayquant.kernels.products import loose_dtype, of_slices
+
 # Blocks grow with the matrix, since each reads all that is done so far.
 _BLOCK, _COLUMNS_PER_STEP = 64, 4096
 
@@ -25,7 +27,7 @@ def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
     step = _BLOCK * (1 + matrices.shape[1] // _COLUMNS_PER_STEP)
     for start in range(0, matrices.shape[1], step) if in_blocks else ():
         done, block = slice(start), slice(start, start + step)
-        rows = matrices[:, block, start:] - matrices[:, done, block].mT @ matrices[:, done, start:]
+        rows = matrices[:, block, start:] - of_slices(matrices[:, done, block].mT, matrices[:, done, start:])
         corner, failed = torch.linalg.cholesky_ex(rows[..., :step])
         matrices[:, block, start:] = _inverse(corner) @ rows
         matrices[:, block, block], matrices[:, block, done] = corner.mT, 0
@@ -39,15 +41,18 @@ def divided(rows: Tensor, lower: Tensor, in_blocks: bool) -> Tensor:
         half = torch.linalg.solve_triangular(lower, rows.mT, upper=False)
         whole: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True).mT
         return whole
-    result, step = torch.empty_like(rows), 2 * _BLOCK
+    dtype, step = loose_dtype(rows.device), 2 * _BLOCK
+    result, loose, factor = torch.empty_like(rows), torch.empty_like(rows, dtype=dtype), lower.to(dtype)
     blocks = [slice(start, start + step) for start in range(0, lower.shape[1], step)]
     inverses = [_inverse(lower[:, block, block]) for block in blocks]
     for block, inverse in zip(blocks, inverses, strict=True):
         done = slice(block.start)
-        result[..., block] = (rows[..., block] - result[..., done] @ lower[:, block, done].mT) @ inverse.mT
+        rest = rows[..., block] - of_slices(loose[..., done], factor[:, block, done].mT)
+        result[..., block] = loose[..., block] = rest @ inverse.mT
     for block, inverse in zip(reversed(blocks), reversed(inverses), strict=True):
         done = slice(block.stop, None)
-        result[..., block] = (result[..., block] - result[..., done] @ lower[:, done, block]) @ inverse
+        rest = result[..., block] - of_slices(loose[..., done], factor[:, done, block])
+        result[..., block] = loose[..., block] = rest @ inverse
     return result
 
 
