@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from floors import Rates, floors, stage_of
+from floors import STAGES, Rates, floors, stage_of
 from tables import publish, table
 
 import rayquant
@@ -84,7 +84,8 @@ def stage_cells(method: str, trace: Path, seconds: float, rates: Rates, args: ar
     busy = Counter()
     for task in tasks:
         busy[stage_of(task["name"])] += task["dur"] / 1e6 / cluster.workers
-    cells = {stage: f"{busy[stage]:.1f} / {least[stage] / cluster.workers:.1f}" for stage in sorted(busy, reverse=True)}
+    cells = dict.fromkeys(STAGES, "") | {stage: f"{spent:.1f}" for stage, spent in busy.items()}
+    cells |= {stage: f"{busy[stage]:.1f} / {floor / cluster.workers:.1f}" for stage, floor in least.items()}
     whole = f"{seconds:.1f} / {least.total() / cluster.workers:.1f}"
     return cells | {"idle": f"{span - busy.total():.1f}", "start and end": f"{seconds - span:.1f}", "all": whole}
 

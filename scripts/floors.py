@@ -12,7 +12,8 @@ from rayquant.kernels.products import fast_dtype
 from rayquant.methods.registry import method_of
 from rayquant.models.structure import LayerStructure
 
-PASSES, DENSE, EXPERTS, CHECKS, OTHER = "passes and statistics", "dense solves", "experts", "check rows", "other tasks"
+STAGES = "passes and statistics", "dense solves", "experts", "check rows", "other tasks"
+PASSES, DENSE, EXPERTS, CHECKS, OTHER = STAGES
 _STAGES = {
     "solving experts": EXPERTS,
     **dict.fromkeys(["embedding", "observing", "adding", "routing", "advancing"], PASSES),

@@ -7,7 +7,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    named = dict.fromkeys(column for row in rows for column in row)
+    columns = [column for column in named if any(row.get(column) for row in rows)]
     header, *lines = (
         f"| {' | '.join(cells)} |" for cells in (columns, *([r.get(c, "") for c in columns] for r in rows))
     )

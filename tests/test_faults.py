@@ -15,6 +15,7 @@ from rayquant import RayquantError, status
 from rayquant.actors.launcher import Launcher
 from rayquant.actors.pool import Pool
 from rayquant.events import LayerDone, TaskDone
+from rayquant.kernels.fast_path import FastPath
 from rayquant.storage import Folder
 
 STATISTICS = "rayquant.methods.statistics.Statistics.of"
@@ -44,6 +45,15 @@ def test_activations_outlive_the_actor_that_made_them(job, faults):
     assert {actor for _, actor in done} == {0, 1}
     assert {actor for name, actor in done if name == "embedding"} == {0}
     assert "Going back" not in job.notices
+
+
+def test_the_driver_is_told_once_of_a_kernel_that_failed_its_check(job, faults):
+    def fail_a_check(*_):
+        FastPath(torch.abs, torch.neg, lambda draws: [(draws.normal(4),)])._checked(torch.device("cpu"), ())
+
+    faults.at("solving experts", 0, inside=after_call(SWEEP, fail_a_check), times=2)
+    job.finishes_unchanged(workers=1)
+    assert job.notices.count("The fast path of abs failed its check") == 1
 
 
 def test_a_file_that_was_never_reported_is_removed(job, faults):

@@ -78,6 +78,7 @@ class Usage(NamedTuple):
     read_bytes: int
     received_bytes: int
     peak_memory_bytes: int
+    notices: tuple[str, ...] = ()
 
 
 class Result(NamedTuple, Generic[Value]):

@@ -16,7 +16,7 @@ from rayquant.actors.scheduler import Role, Scheduler, Slot
 from rayquant.actors.startup import ray_session
 from rayquant.blueprint import Cluster
 from rayquant.errors import RayquantError
-from rayquant.events import Listener, Stage, TaskDone
+from rayquant.events import Listener, Notice, Stage, TaskDone
 from rayquant.settings import ClusterSettings
 from rayquant.storage.filesystems import Credentials
 
@@ -61,6 +61,7 @@ class Pool:
         self._scheduler: Scheduler[_Ticket] = Scheduler()
         self._members: dict[int, Member] = {}
         self._calls: set[asyncio.Task[None]] = set()
+        self._notices: set[str] = set()
         self._epoch, self._loop = 0, asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -184,7 +185,11 @@ class Pool:
         limit = self.settings.task_timeout
         usage = await member.answer(usage, limit, f"a task ran for over {limit:g} s; see --task-timeout")
         receipt = await member.answer(receipt, limit, "it did not hand over a result")
-        self.listener(TaskDone(order.stage, slot.role, member.number, member.node.name, started, *usage))
+        *figures, notices = usage
+        for notice in set(notices) - self._notices:
+            self._notices.add(notice)
+            self.listener(Notice(notice))
+        self.listener(TaskDone(order.stage, slot.role, member.number, member.node.name, started, *figures))
         stored = tuple(Stored[Any](payload, member.number, member.node_id) for payload in payloads)
         return Result(receipt, stored, usage, member.number)
 
