@@ -17,7 +17,7 @@ def with_room(cache: Any, tokens: int) -> Any:
 
 class _RoomyLayer(DynamicLayer):
     def __init__(self, layer: Any, tokens: int) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._rooms = [pad(held, (0, 0, 0, tokens)) for held in (layer.keys, layer.values)]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
