@@ -94,9 +94,8 @@ class Planner:
         yield from self.layout.engine_cautions()
         if self.settings.adapter_rank:
             yield "The adapter goes to the folder adapter. Engines apply it only when they are told to."
-        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (64, 32) if g < self.scope.scheme.group_size)
-        if better := [
-            f"{g} would allow {ranks[-1]}" for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes
-        ]:
+        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (32, 64) if g < self.scope.scheme.group_size)
+        largest_groups = {ranks[-1]: g for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes}
+        if better := [f"{g} would allow {ranks}" for ranks, g in sorted(largest_groups.items())]:
             served = ", ".join(map(str, sizes))
             yield f"It serves at tensor-parallel sizes {served}; a group size of {', and '.join(better)}."
