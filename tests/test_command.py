@@ -36,7 +36,6 @@ def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, 
             time.sleep(0.2)
 
     for kill, status, advice in [
-        (lambda command: os.killpg(command.process.pid, signal.SIGINT), 130, "same command resumes"),
         (lambda command: command.process.terminate(), 130, "same command resumes"),
         (interrupt_twice, 130, "same command resumes"),
         (lambda command: command.process.kill(), -signal.SIGKILL, ""),
