@@ -1,7 +1,6 @@
 """The packed linear, row projection, `load` and `generate`."""
 
 import json
-import sys
 
 import pytest
 import tiny
@@ -78,12 +77,8 @@ def test_rows_of_a_dense_linear_and_ranges_that_do_not_exist():
         ("qint4", torch.bfloat16, 256, "TinyGemmWeightQBitsTensor"),
     ],
 )
-def test_rows_of_optimum_quantos_weights(monkeypatch, qtype, dtype, columns, kind):
+def test_rows_of_optimum_quantos_weights(qtype, dtype, columns, kind):
     quanto = pytest.importorskip("optimum.quanto")
-    # Its own torch code for unpacking, in place of an extension that takes most of a minute to compile.
-    monkeypatch.setattr(
-        quanto.library.get_extension("quanto_cpp"), "_lib", sys.modules["optimum.quanto.library.unpack"]
-    )
     torch.manual_seed(0)
     rows = 208 if "Tiny" in kind else 203
     model = torch.nn.Sequential(torch.nn.Linear(columns, rows, dtype=dtype))

@@ -28,8 +28,17 @@ def packed(documents: Iterable[Row], separator: Row, length: int) -> Iterator[Ro
 def separator_ids(separator: str | None, vocabulary: Vocabulary) -> Row:
     if separator is not None:
         ids = vocabulary.encode([separator], special_tokens=False)[0] if separator else []
-    elif (end := vocabulary.tokenizer().eos_token_id) is not None:
+    elif (end := _end_token(vocabulary)) is not None:
         ids = [end]
     else:
-        raise RayquantError("The tokenizer has no EOS token to put between packed documents; give a separator.")
+        raise RayquantError("No tokenizer gives an EOS token for packing; give a separator, which may be empty.")
     return vocabulary.checked(ids, "The separator")
+
+
+def _end_token(vocabulary: Vocabulary) -> int | None:
+    """A missing tokenizer's own advice, to give rows of ids, would not help here."""
+    try:
+        end: int | None = vocabulary.tokenizer().eos_token_id
+    except RayquantError:
+        return None
+    return end
