@@ -32,6 +32,7 @@ from rayquant.pipeline.dispatch import supervised
 from rayquant.pipeline.layer_loop import LayerLoop
 from rayquant.pipeline.planning import Planner
 from rayquant.pipeline.source import Source
+from rayquant.pipeline.timing import StageClock
 from rayquant.settings import Settings
 
 BF16, TF32, CHOLESKY = 500e12, 200e12, 20e12  # operations a second
@@ -235,7 +236,7 @@ async def project(planner: Planner, gpus: int) -> str:
             job.cancel()
 
     work = SimpleNamespace(latest_save=lambda: None, commit=lambda *_: None)
-    loop = LayerLoop(plan, {}, work, planner.settings, [], len(plan.layers), mark)
+    loop = LayerLoop(plan, {}, work, planner.settings, [], len(plan.layers), mark, StageClock())
     rows = Rows(planner.data.rows.calibration, planner.data.rows.checks)
     job = asyncio.create_task(supervised(pool, lambda tasks: loop.run(tasks, rows)))
     await asyncio.wait([job])

@@ -3,6 +3,7 @@
 python scripts/scaling_benchmark.py FOLDER
 """
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -50,4 +51,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    main(**vars(parser.parse_args()))

@@ -4,6 +4,7 @@ python scripts/sweep_families.py results.json            sweeps the families tha
 python scripts/sweep_families.py results.json gpt2 opt   sweeps these again
 """
 
+import argparse
 import json
 import os
 import sys
@@ -126,4 +127,7 @@ def main(file: Path, chosen: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("chosen", nargs="*", metavar="FAMILY")
+    main(**vars(parser.parse_args()))
