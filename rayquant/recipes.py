@@ -27,6 +27,6 @@ def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
         raise RayquantError(f"The recipe {path} is not valid YAML at line {line} ({error.problem}).") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise RayquantError(f"The recipe {path} is not valid YAML ({first_line(error)}).") from None
-    if not isinstance(content, dict | None):
+    if not isinstance(content, dict):
         raise RayquantError(f"The recipe {path} should be a mapping of settings, such as 'bits: 4'.")
-    return {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
+    return {str(key).replace("-", "_"): value for key, value in content.items()}

@@ -53,7 +53,8 @@ def test_settings(refused, settings, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("methd: awq", "nearest is 'method'"), ("a: [1\nb", "line 2"), ("- 1", "mapping")]
+    ("content", "message"),
+    [("methd: awq", "nearest is 'method'"), ("a: [1\nb", "line 2"), ("- 1", "mapping"), ("", "mapping")],
 )
 def test_recipes(refused, tmp_path, content, message):
     (tmp_path / "recipe.yaml").write_text(content)
