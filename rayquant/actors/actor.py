@@ -68,7 +68,7 @@ class Actor:
         yield from payloads
         seconds, peak = time.perf_counter() - started, self.devices.peak_memory(self.device)
         yield receipt
-        yield Usage(seconds, self.worker.reader.take_count(), traffic.take_count(), peak, self.devices.take_notices())
+        yield Usage(seconds, self.worker.reader.take_count(), traffic.take_count(), peak, self.devices.notices())
 
 
 # Under another name, so that Ray sends the class by reference and not as a copy with copies of its globals.

@@ -11,7 +11,7 @@ import torch
 from rayquant.actors.launcher import default_threads, place
 from rayquant.actors.startup import private_cpus, private_memory
 from rayquant.blueprint import Cluster, Hardware, Node
-from rayquant.kernels.fast_path import unreported_failures
+from rayquant.kernels.fast_path import failed_checks
 from rayquant.kernels.products import fast_dtype
 from rayquant.models.attention import use_chunked_attention
 from rayquant.settings import ClusterSettings
@@ -56,10 +56,9 @@ def private_cluster(settings: ClusterSettings) -> Cluster:
     return Cluster(describe(torch.device("cuda" if placement.gpus else "cpu")), threads, (node,))
 
 
-def take_notices() -> tuple[str, ...]:
-    notices = tuple(unreported_failures)
-    unreported_failures.difference_update(notices)
-    return notices
+def notices() -> tuple[str, ...]:
+    """All so far. The pool passes each on once."""
+    return tuple(failed_checks)
 
 
 def reset_peak_memory(device: torch.device) -> None:

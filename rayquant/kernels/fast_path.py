@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 DEVICE_TYPES = {"cuda"}
-unreported_failures = set[str]()
+failed_checks = set[str]()
 """For an actor to pass on, since nobody sees its warnings."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,7 +65,7 @@ class FastPath(Generic[Function]):
             raise
         except Exception as error:  # Triton's compiler, its C compiler and the driver share no class of errors.
             message = f"The fast path of {self.plain.__name__} failed its check on {device}, so plain torch runs."
-            unreported_failures.add(message)
+            failed_checks.add(message)
             warnings.warn(f"{message} {type(error).__name__}: {error}", FastPathWarning, stacklevel=3)
             return self.plain
         return cast(Function, fast)
