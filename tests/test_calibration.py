@@ -61,7 +61,7 @@ def test_packing_fills_rows_and_separates_documents():
     assert read(rows, pack=True, seq_len=4) == [[BOS, 3, 4, EOS], [BOS, 5, EOS, 6], [EOS, 7]]
     assert read([[3], [4, 5], [6]], pack=True, separator="8 9", seq_len=5) == [[3, 8, 9, 4, 5], [8, 9, 6]]
     assert read([[3], [4, 5], [6]], pack=True, separator="", seq_len=2, tokenizer=no_tokenizer) == [[3, 4], [5, 6]]
-    with pytest.raises(RayquantError, match="give a separator"):
+    with pytest.raises(RayquantError, match=r"There is no tokenizer\..*give a separator"):
         read([[3], [4, 5], [6]], pack=True, tokenizer=no_tokenizer)
 
 

@@ -31,14 +31,14 @@ def separator_ids(separator: str | None, vocabulary: Vocabulary) -> Row:
     elif (end := _end_token(vocabulary)) is not None:
         ids = [end]
     else:
-        raise RayquantError("No tokenizer gives an EOS token for packing; give a separator, which may be empty.")
+        raise RayquantError("The tokenizer has no EOS token to put between packed documents; give a separator.")
     return vocabulary.checked(ids, "The separator")
 
 
 def _end_token(vocabulary: Vocabulary) -> int | None:
-    """A missing tokenizer's own advice, to give rows of ids, would not help here."""
+    """Even rows of ids need the tokenizer for this, which its own error does not say."""
     try:
         end: int | None = vocabulary.tokenizer().eos_token_id
-    except RayquantError:
-        return None
+    except RayquantError as error:
+        raise RayquantError(f"{error} To pack rows without it, give a separator that is empty.") from None
     return end
