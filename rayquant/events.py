@@ -99,6 +99,9 @@ class Scores:
     source_ppl: float
     top1: float
     predictions: int
+    kl_error: float | None = None
+    """The standard error of `kl` over the rows. None where they are too few to tell."""
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,8 @@ class Summary:
     """Of this run alone."""
     estimated_seconds: float | None = None
     """After a pilot: for all the layers of the job, on this cluster."""
+    cautions: tuple[str, ...] = ()
+    """What to know before the output is used, each in a sentence."""
 
 
 @dataclass(frozen=True)

@@ -251,6 +251,9 @@ class Settings(ClusterSettings, ResultSettings):
     max_check_error: float = Field(
         1.0, gt=0, description="Stop, resumably, if the check rows' hidden states are off by more than this share."
     )
+    max_check_kl: float = Field(
+        1.0, gt=0, description="Stop, resumably, if the final KL on the held-out rows is above this."
+    )
     work_dir: Location = Field(
         None, description="Where committed layers wait until the job ends. By default a hidden folder in OUT."
     )
