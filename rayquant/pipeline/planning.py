@@ -10,6 +10,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.models.config import attention_heads
 from rayquant.pipeline import family_limits, widening
+from rayquant.pipeline.earlier_run import EarlierRun
 from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.sizing import compute_dtype, memory_budget, plan_execution
@@ -18,7 +19,8 @@ from rayquant.settings import Settings
 
 
 class Planner:
-    def __init__(self, settings: Settings, source: Source) -> None:
+    def __init__(self, settings: Settings, source: Source, earlier: EarlierRun | None = None) -> None:
+        self.earlier = earlier or EarlierRun()
         self.source, self.scope = widening.fitted(settings, source)
         self.settings, self.facts = settings, self.scope.facts
         self.layout = Layout(self.scope)
