@@ -20,6 +20,7 @@ from rayquant.events import (
     Status,
     Summary,
     TaskDone,
+    Verdict,
 )
 from rayquant.version import __version__
 
@@ -42,6 +43,7 @@ __all__ = [
     "Status",
     "Summary",
     "TaskDone",
+    "Verdict",
     "__version__",
     "evaluate",
     "export",

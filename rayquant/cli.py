@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from rayquant import __version__, api
 from rayquant.calibration.sources import DataSource
 from rayquant.errors import RayquantError
-from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, Settings
+from rayquant.settings import Engine, EvalSettings, ExportSettings, GenerateSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
@@ -27,7 +27,9 @@ RecipeFile = Annotated[
     typer.Option(help="A YAML recipe with any settings, or a built-in one's name; flags win.", metavar="FILE|NAME"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_INTERRUPTED, _COLLECTIONS_PER_FULL_ONE = 130, 1000
+_REPEATABLE = (tuple[DataSource, ...], tuple[Engine, ...])
+_INTERRUPTED = 130
+_COLLECTIONS_PER_FULL_ONE = 1000
 
 
 def metavar(field: FieldInfo) -> str:
@@ -46,7 +48,7 @@ def _with_flags(model: type[BaseModel]) -> Callable[[Command], Command]:
             "" if field.default in (None, ()) or field.is_required() or is_switch else f" [default: {field.default}]"
         )
         option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch else metavar(field))
-        kind: Any = bool if is_switch else list[str] if field.annotation == tuple[DataSource, ...] else str
+        kind: Any = bool if is_switch else list[str] if field.annotation in _REPEATABLE else str
         annotation: Any = Annotated[kind | None, option]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -190,6 +192,7 @@ def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
 
 
 def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # With torch and transformers imported, full collections cost a command over a second, and so does the

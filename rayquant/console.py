@@ -133,7 +133,7 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         f"Memory: {_size(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
         f"Object store: {_size(forecast.object_store_bytes)}{spill}.",
         f"Work directory: up to {_size(forecast.work_directory_bytes)}.",
-        f"Loads in: {', '.join(name for name, reason in forecast.engines.items() if not reason) or 'no engine'}.",
+        *(f"{engine}: {verdict.status}; {verdict.detail}." for engine, verdict in forecast.verdicts.items()),
         f"Tensor-parallel sizes: {', '.join(map(str, forecast.tensor_parallel_sizes))}.",
         *forecast.cautions,
         *([f"Cannot run: {reason}" for reason in forecast.shortfalls] or ["This cluster suffices."]),

@@ -176,6 +176,15 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What is known of an engine and an output."""
+
+    status: Literal["served", "loaded", "will not load", "not checked"]
+    detail: str
+    """What was run, or why it will not load."""
+
+
+@dataclass(frozen=True)
 class Forecast:
     """What `quantize` would do with the same arguments."""
 
@@ -195,6 +204,11 @@ class Forecast:
     shortfalls: tuple[str, ...]
     """Why the job cannot run. Empty if the cluster suffices."""
     engines: dict[str, str | None]
-    """For each, why it will not load the result, or None if it will."""
+    """For each, a known reason why it will not load the result. None is no promise: see `verdicts`."""
     tensor_parallel_sizes: tuple[int, ...]
     cautions: tuple[str, ...]
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    copied_files: tuple[str, ...] = ()
+    """The source's tokenizer, templates, code and licence."""
+    copied_bytes: int = 0
+    """Their size. `output_bytes` is that of the weights alone."""

@@ -54,6 +54,13 @@ def _from_top_k(value: Any) -> Any:
     return top_k
 
 
+def _from_names(value: Any) -> Any:
+    """One name or several, whose order is no part of a job's identity."""
+    names = [value] if isinstance(value, str) else value or ()
+    return sorted(set(map(str, names))) if isinstance(names, list | tuple | set) else names
+
+
+Engine = Literal["vllm", "sglang", "transformers", "rayquant"]
 EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
 Location = Annotated[str | None, BeforeValidator(_from_path)]
 
@@ -145,6 +152,11 @@ class ResultSettings(BaseModel):
     )
     preset: Literal["experts-only", "attention-8bit", "keep-attention"] | None = Field(
         None, description="Ready-made rules, which come after your own."
+    )
+    engine: Annotated[tuple[Engine, ...], BeforeValidator(_from_names)] = Field(
+        (),
+        description="An engine that must load the output; repeat it for several. Others are then not provided for. "
+        "By default the output is made for vLLM and SGLang, and what either would load wrongly is refused.",
     )
     extra_layers: Literal["float", "rtn"] = Field(
         "float", description="Leave float, or round plainly, the layers that transformers ignores, such as MTP's."
@@ -252,7 +264,7 @@ class Settings(ClusterSettings, ResultSettings):
         1.0, gt=0, description="Stop, resumably, if the check rows' hidden states are off by more than this share."
     )
     max_check_kl: float = Field(
-        1.0, gt=0, description="Stop, resumably, if the final KL on the held-out rows is above this."
+        1.0, gt=0, description="Stop, resumably, if the final KL on the check rows is above this."
     )
     work_dir: Location = Field(
         None, description="Where committed layers wait until the job ends. By default a hidden folder in OUT."
@@ -289,6 +301,9 @@ class ExportSettings(BaseModel):
     model_config = ClusterSettings.model_config
 
     format: Literal[IntegerFormat, "dense"] = Field(description="The format to write, or dense for decoded floats.")
+    engine: Annotated[tuple[Engine, ...], BeforeValidator(_from_names)] = Field(
+        (), description=Settings.model_fields["engine"].description
+    )
     shard_size: int = Settings.model_fields["shard_size"]  # type: ignore[assignment]
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 

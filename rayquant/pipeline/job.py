@@ -15,6 +15,7 @@ from rayquant.methods.registry import method_of
 from rayquant.pipeline.assembly import Assembler, write_config
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.documents import weight_bytes, write_documents
+from rayquant.pipeline.earlier_run import EarlierRun
 from rayquant.pipeline.forecast import shortfalls
 from rayquant.pipeline.layer_loop import LayerLoop, convert, stop_if_blown_up
 from rayquant.pipeline.lease import Lease
@@ -34,7 +35,8 @@ class Job:
     def __init__(self, request: Request, listener: Listener, started: float) -> None:
         self.settings, self.out, self.work = request.settings, request.out, request.work
         self.listener, self.started = listener, started
-        self.planner = Planner(self.settings, request.source)
+        earlier = EarlierRun(request.stored.data if request.stored else {}, self.work.earlier_dtype())
+        self.planner = Planner(self.settings, request.source, earlier)
         self.source = self.planner.source
         self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
         for folder in (self.out, self.work.folder):

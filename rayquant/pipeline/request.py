@@ -50,6 +50,8 @@ class Request:
     out: Folder
     work: WorkDirectory
     identity: Identity
+    stored: Identity | None
+    """As the job's first run wrote it."""
     hub_id: str | None
     trace: TraceFile | None
 
@@ -66,7 +68,11 @@ class Request:
         for folder in (destination, work):
             identity.check_may_use(folder)
         (directory := WorkDirectory(work)).check_versions()
-        return cls(settings, source, destination, directory, identity, hub_id(model, source), trace)
+        stored = Identity.stored_in(destination) or Identity.stored_in(work)
+        if stored and "engine" not in stored.settings:
+            # A job from before this setting provided for no engine, and must keep the modules that it began with.
+            settings = settings.model_copy(update={"engine": ("rayquant",)})
+        return cls(settings, source, destination, directory, identity, stored, hub_id(model, source), trace)
 
     @property
     def is_finished(self) -> bool:

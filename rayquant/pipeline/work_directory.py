@@ -45,6 +45,8 @@ class Commit:
     """Of the check rows, with the last layer."""
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """Of the tasks that ended since the commit before, whichever layer they were for."""
+    logprobs: tuple[tuple[float, ...], ...] = ()
+    """Of the first held-out rows' tokens under the quantized model, with the last layer."""
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -71,6 +73,11 @@ class _PlannedLayers:
     layers: tuple[object, ...]
 
 
+@dataclass(frozen=True)
+class _PlannedDtype:
+    model_dtype: str
+
+
 class WorkDirectory:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.lease = folder, Lease(folder)
@@ -89,6 +96,10 @@ class WorkDirectory:
     def earlier_execution(self) -> Execution | None:
         plan = self._read(_PLAN_FILE, _StoredPlan)
         return plan.execution if plan else None
+
+    def earlier_dtype(self) -> str | None:
+        plan = self._read(_PLAN_FILE, _PlannedDtype)
+        return plan.model_dtype if plan else None
 
     def store_plan(self, plan: Plan) -> None:
         self.folder.write(_PLAN_FILE, TypeAdapter(Plan).dump_json(plan))
