@@ -26,7 +26,7 @@ ROWS = [
 
 
 def word(limit: Limit | None) -> str:
-    return "yes" if limit is None else "**wrong**" if limit.silent else "no"
+    return "yes" if limit is None else "no"
 
 
 def cell(engine: str, formats: list[str], schemes: list[Scheme]) -> str:
@@ -47,7 +47,7 @@ def tables() -> str:
     for formats, label, schemes in ROWS:
         cells = [", ".join(f"`{name}`" for name in formats), label, *(cell(one, formats, schemes) for one in ENGINES)]
         lines.append(f"| {' | '.join(cells)} |")
-    lines += ["", "| Engine | Limit | Loads, with wrong outputs |", "|---|---|---|"]
+    lines += ["", "| Engine | Limit | Made to fail |", "|---|---|---|"]
     for limit in sorted(LIMITS, key=lambda limit: [ENGINES.index(engine) for engine in limit.engines]):
         reason = limit.reason[0].upper() + limit.reason[1:]
         lines.append(f"| {', '.join(limit.engines)} | {reason}. | {'yes' if limit.silent else ''} |")

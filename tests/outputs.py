@@ -121,7 +121,9 @@ def float_tensors(folder):
 def float_model(folder, **options):
     """The model that the checkpoint stands for, with its weights decoded."""
     config, tensors = config_of(folder), float_tensors(folder)
-    config.pop("quantization_config", None)
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        part.pop("transformers_weights", None)
     if config["model_type"] in INPUT_MAJOR:
         packed = {key.rpartition(".")[0] for key in tensors_of(folder) if key.rpartition(".")[2] in PACKED_LEAVES}
         tensors |= {f"{module}.weight": tensors[f"{module}.weight"].T for module in packed}

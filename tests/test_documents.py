@@ -16,6 +16,7 @@ from markdown_it import MarkdownIt
 
 import rayquant
 from rayquant import LayerCheck, LinearRecord, Report
+from rayquant.events import Scores
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
 from rayquant.kernels.scheme import Scheme
@@ -81,7 +82,15 @@ def test_the_recipe_that_is_shown_gives_the_same_settings(done, tmp_path):
     again, fields = parse(Settings, {}, tmp_path / "recipe.yaml"), set(ResultSettings.model_fields)
     assert again.model_dump(include=fields) == job.planner.settings.model_dump(include=fields)
     assert "<script" not in page
-    assert all(f"{job.summary.report.scores.kl:.3g}" in text for text in (page, card))
+
+
+@pytest.mark.parametrize("kl_error", [0.0012, None])
+def test_a_score_is_shown_only_with_its_standard_error(kl_error):
+    scores = Scores(0.0345, 9.1, 9.0, 0.9, 4000, kl_error, rows=17)
+    job = Report((), (LayerCheck(0, 0.1, None),), scores), origin_of()
+    subject = subject_of(Scheme(4, 128, True))
+    for text in (report_page(subject, *job), model_card(subject, job, b"", False)):
+        assert ("0.0345 ± 0.0012" in text) == ("0.0345" in text) == ("Held-out rows" in text) == bool(kl_error)
 
 
 def test_nothing_private_is_in_the_output(done):

@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 import torch
+import transformers
 from commands import Command
 from in_process import job_done
 from outputs import distance, float_model, float_tensors, report_of
@@ -14,10 +15,16 @@ from torch.nn.functional import linear
 
 import rayquant
 from rayquant import RayquantError
+from rayquant.formats.checkpoint import Checkpoint
 from rayquant.kernels.quantized import LowRank
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
+from rayquant.models import tables
+from rayquant.models.skeleton import Skeleton
+from rayquant.pipeline.model_facts import checkpoint_of
+from rayquant.pipeline.source import Source
 from rayquant.runtime.linear import PackedLinear
+from rayquant.runtime.loading import load_model
 from rayquant.runtime.weights import Int4Weight, integer_weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -161,3 +168,31 @@ def test_generate_streams_what_the_decoded_model_would_write(tmp_path):
         rayquant.generate(out, "w5 " * 300)
     command = Command("generate", out, "w5 w9", "--max-tokens", 6)
     assert (command.finish(), command.stdout) == (0, f"{text}\n")
+
+
+def test_a_loaded_model_is_not_saved_in_a_form_that_nothing_reads(tmp_path):
+    model = rayquant.load(rounded("mixtral", tmp_path))
+    for part in (model, model.model):
+        with pytest.raises(RayquantError, match="rayquant export"):
+            part.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_loading_leaves_the_warnings_of_transformers_on(tmp_path):
+    out = rounded("llama", tmp_path)
+    transformers.logging.set_verbosity_warning()
+    rayquant.load(out)
+    rayquant.generate(out, "w5", max_tokens=1)
+    assert transformers.logging.get_verbosity() == transformers.logging.WARNING
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_huge_embedding_is_on_the_models_device(models, monkeypatch, family):
+    """The meta device stands in for a GPU."""
+    read, device = Checkpoint.read, torch.device("meta")
+    monkeypatch.setattr(tables, "HUGE_VALUES", 100)
+    monkeypatch.setattr(Checkpoint, "read", lambda self, key, to, dtype: read(self, key, tables.CPU, dtype).to(to))
+    skeleton = Skeleton(tiny.config_of(family), torch.bfloat16, device)
+    model = load_model(skeleton, checkpoint_of(Source.open(models(family), download=False)), {})
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {model.device} == {device}
+    assert model.get_input_embeddings()(tiny.probe_ids().to(device)).device == device

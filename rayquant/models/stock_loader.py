@@ -1,9 +1,12 @@
 """What transformers' own loader can do with a family once its linears are packed."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
+from torch import nn
 from transformers import PreTrainedModel
 
+from rayquant.errors import RayquantError
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import LayerStructure
 
@@ -21,3 +24,23 @@ def needs_float_weights(skeleton: Skeleton, structures: Sequence[LayerStructure]
         except AttributeError:
             return True
     return False
+
+
+def wrapper_type(skeleton: Skeleton) -> str:
+    """The `model_type` of a multimodal model. Empty for a text model."""
+    config = skeleton.model.config
+    return "" if config.get_text_config() is config else str(config.model_type)
+
+
+def refuse_saving(model: nn.Module) -> None:
+    """transformers would write packed modules under names and in layouts that no loader reads."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.save_pretrained = _not_saved
+
+
+def _not_saved(*_: object, **__: object) -> NoReturn:
+    raise RayquantError(
+        "A model from rayquant.load cannot be saved; copy the checkpoint's folder, "
+        "or convert it with `rayquant export CHECKPOINT NEW --format dense`."
+    )

@@ -10,27 +10,34 @@ from rayquant.formats.checkpoint import spec_of
 from rayquant.models.stacking import stack_member, stack_on_disk
 from rayquant.pipeline.model_facts import ModelFacts
 from rayquant.pipeline.shards import Pending, as_bytes, copied
+from rayquant.pipeline.stale_scales import stale_scales
 
 _CPU = torch.device("cpu")
 
 
-def dense_tensors(facts: ModelFacts) -> dict[str, Pending]:
-    checkpoint, dtype = facts.checkpoint, getattr(torch, facts.dtype)
-    input_major = {key for names in facts.names.layers for key in names.input_major}
+def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) -> Pending:
+    dtype = getattr(torch, facts.dtype)
+    shape = facts.checkpoint.shape(key)
 
-    def decoded(key: str) -> Iterator[object]:
-        shape = checkpoint.weights[key].shape
+    def chunks() -> Iterator[object]:
         for index in range(shape[0]) if len(shape) > 2 else [None]:
-            tensor = checkpoint.read(key, _CPU, dtype, index)
-            yield as_bytes(tensor.T if key in input_major else tensor)
+            tensor = facts.checkpoint.read(key, _CPU, dtype, index)
+            yield as_bytes(tensor.T if is_input_major else tensor)
 
+    return Pending(spec_of(dtype, shape[::-1] if is_input_major else shape), chunks)
+
+
+def dense_tensors(facts: ModelFacts) -> dict[str, Pending]:
+    input_major = {key for names in facts.names.layers for key in names.input_major}
+    stale = stale_scales(facts)
     tensors = {}
-    for key, weight in checkpoint.weights.items():
+    for key, weight in facts.checkpoint.weights.items():
+        if key in stale:
+            continue
         if weight.encoding == "plain":
             tensors[key] = copied(key, weight.values, is_checked=True)
         else:
-            shape = checkpoint.shape(key)
-            tensors[key] = Pending(spec_of(dtype, shape[::-1] if key in input_major else shape), partial(decoded, key))
+            tensors[key] = decoded_tensor(facts, key, key in input_major)
     for layer in range(len(facts.layers)):
         _stack_experts(facts, layer, tensors)
     return tensors

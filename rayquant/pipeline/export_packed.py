@@ -1,6 +1,7 @@
 """A checkpoint's codes, scales and zero points in another format. Whatever would change a weight is refused."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import spec_of
+from rayquant.formats.engines.targets import check_targets
 from rayquant.formats.registry import FORMATS, blank_tensors, format_of
 from rayquant.kernels.scheme import Scheme
+from rayquant.pipeline.export_dense import decoded_tensor
 from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.model_facts import ModelFacts, module_of
 from rayquant.pipeline.scope import StoredScope
@@ -25,7 +28,7 @@ _READERS = 8
 class Repacking:
     """Making one reads every scale and zero point but no code, so that a refusal comes before anything is written."""
 
-    def __init__(self, facts: ModelFacts, name: str) -> None:
+    def __init__(self, facts: ModelFacts, name: str, engines: Sequence[str] = ()) -> None:
         self.checkpoint, self.name, self.format = facts.checkpoint, name, FORMATS[name]
         self.scale_dtype = self.format.scale_dtype(facts.dtype)
         for key, weight in self.checkpoint.weights.items():
@@ -41,13 +44,17 @@ class Repacking:
             raise RayquantError("The checkpoint holds no quantized linear, so there is nothing to convert.")
         with ThreadPoolExecutor(_READERS) as threads:
             self.schemes = self._with_symmetry(dict(zip(modules, threads.map(self._stored, modules), strict=True)))
-        self.layout = Layout(StoredScope(parse(Settings, {"format": name}), facts, self.schemes))
+        self.layout = Layout(StoredScope(parse(Settings, {"format": name, "engine": engines}), facts, self.schemes))
+        check_targets(engines, self.layout.for_engines)
         self.config, self._latest = self.layout.quantization_config, threading.local()
 
     def tensors(self) -> dict[str, Pending]:
         tensors = {key: copied(key, entry, is_checked=True) for key, entry in self.layout.passed.items()}
         blanks = cache(partial(blank_tensors, self.format))
         for module, scheme in self.schemes.items():
+            if module in self.layout.scope.kept:
+                tensors[f"{module}.weight"] = decoded_tensor(self.layout.facts, f"{module}.weight")
+                continue
             candidate = self.layout.scope.candidates[module]
             for leaf, blank in blanks(candidate.rows, candidate.columns, scheme).items():
                 spec = spec_of(blank.dtype, blank.shape)

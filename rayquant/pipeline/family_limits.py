@@ -3,10 +3,13 @@
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.formats.engines import GPTQMODEL
+from rayquant.formats.engines.targets import check_targets
 from rayquant.pipeline.layout import Layout
 
 
 def check_expert_coverage(layout: Layout) -> None:
+    if layout.settings.rounding:
+        check_targets(layout.settings.engine, layout.for_engines)
     settings, output = layout.settings, layout.for_engines
     if settings.starved_experts == "float" and settings.rounding and output.expert_schemes:
         limit = engines.verdicts(output)[GPTQMODEL]

@@ -14,13 +14,15 @@ from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.declaration import Declaration, fused_name
 from rayquant.formats.engines import GPTQMODEL, VLLM, Output, Shape, verdicts
+from rayquant.formats.engines.targets import SERVERS
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.formats.tensor_files import Entry
 from rayquant.kernels.scheme import Scheme
 from rayquant.models.config import setting
-from rayquant.models.stock_loader import needs_float_weights
+from rayquant.models.stock_loader import needs_float_weights, wrapper_type
 from rayquant.pipeline.model_facts import Candidate, module_of
 from rayquant.pipeline.scope import Scope
+from rayquant.pipeline.stale_scales import stale_scale_cautions, stale_scales
 
 Conversion = dict[str, Treatment | None]
 """The keys that one task decodes, and how it rounds them, if it does."""
@@ -29,13 +31,15 @@ _WHOLE_ON_EACH_RANK = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 class Layout:
-    """Every weight of the source is quantized, passed through as it is stored, or decoded."""
+    """Every weight of the source is quantized, passed through as it is stored, or decoded. Stale scales go."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.facts, self.settings = scope, scope.facts, scope.settings
         self._value_bytes, stored = getattr(torch, self.facts.dtype).itemsize, self.facts.checkpoint.weights
         self._origins = {f"{end.module}.weight": end.key for end in self.facts.ends if scope.end_schemes}
         self._weights = {**stored, **{key: stored[origin] for key, origin in self._origins.items()}}
+        for key in stale_scales(self.facts):
+            del self._weights[key]
         experts = (names.experts for layer, names in enumerate(self.facts.names.layers) if self._rounds_experts(layer))
         self._stacks = {key: names for names in experts if names for key in names.stacks.values()}
         self.passed: dict[str, Entry] = {}
@@ -124,6 +128,7 @@ class Layout:
             self.settings.format,
             self.declaration,
             family=facts.namer.skeleton.text_config.model_type,
+            wrapper=wrapper_type(facts.namer.skeleton),
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
@@ -149,13 +154,14 @@ class Layout:
     def engine_cautions(self) -> list[str]:
         output = self.for_engines
         limits = verdicts(output)
-        cautions = [
-            f"Do not load the result with {engine}: {limit.reason}."
-            if limit.silent
-            else f"{engine} will not load the result: {limit.reason}."
-            for engine, limit in limits.items()
-            if limit and not (engine == GPTQMODEL and output.is_compressed_tensors)
-        ]
+        cautions = list(stale_scale_cautions(self.facts))
+        for engine, limit in limits.items():
+            if not limit or (engine == GPTQMODEL and output.is_compressed_tensors):
+                continue
+            if limit.silent and engine in SERVERS:
+                cautions.append(f"Do not load the result with {engine}, whose outputs would be wrong: {limit.reason}.")
+            else:
+                cautions.append(f"{engine} will not load the result: {limit.reason}.")
         if output.has_int8_inputs and not limits[VLLM]:
             cautions.append(
                 "vLLM runs the result with 16-bit activations, "

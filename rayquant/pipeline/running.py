@@ -9,6 +9,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.tensor_files import read_json
 from rayquant.models import generation
 from rayquant.models.config import load_config, load_tokenizer
+from rayquant.models.quiet import quiet_transformers
 from rayquant.models.skeleton import Skeleton
 from rayquant.pipeline.model_facts import checkpoint_of, model_dtype
 from rayquant.pipeline.source import Source
@@ -18,6 +19,7 @@ from rayquant.settings import GenerateSettings, LoadSettings
 from rayquant.storage import Folder
 
 
+@quiet_transformers()
 def load(source: Source, settings: LoadSettings) -> Any:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise RayquantError("There is no CUDA device.")
@@ -35,6 +37,7 @@ def load(source: Source, settings: LoadSettings) -> Any:
     return model
 
 
+@quiet_transformers()
 def generate(source: Source, prompt: str, settings: GenerateSettings, write: Callable[[str], object]) -> None:
     tokenizer = load_tokenizer(source.folder, source.trusted)
     options = settings.model_dump(exclude=set(LoadSettings.model_fields))

@@ -12,6 +12,8 @@ from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.declaration import fused_name
+from rayquant.formats.engines.families import Family, family_of
+from rayquant.formats.engines.targets import targets
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.registry import METHODS, method_of
@@ -35,7 +37,7 @@ class Scope:
     def __init__(self, settings: Settings, facts: ModelFacts) -> None:
         self.settings, self.facts, self.has_adapter = settings, facts, bool(settings.adapter_rank)
         self.candidates = facts.candidates(extra_layers=settings.extra_layers == "rtn")
-        rules = _matched_rules(settings, self.candidates)
+        rules = self._with_family_rules(_matched_rules(settings, self.candidates))
         self.kept = {module: rule.keep for module, rule in rules.items() if rule.keep}
         chosen = {module: rule for module, rule in rules.items() if not rule.keep}
         if not chosen:
@@ -75,6 +77,25 @@ class Scope:
     def end_schemes(self) -> dict[End, Scheme]:
         """Of the embedding and the head, as far as they are quantized."""
         return {end: self.quantized[end.module].scheme for end in self.facts.ends if end.module in self.quantized}
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.facts.namer.skeleton.text_config.model_type)
+
+    def _must_stay_float(self, module: str) -> bool:
+        """For one of the engines that the output is made for."""
+        engines = set(targets(self.settings.engine))
+        return any(floats.matches(module) for floats in self.family.floats if engines & set(floats.engines))
+
+    def _with_family_rules(self, rules: dict[str, Rule]) -> dict[str, Rule]:
+        """The family's needs come before a preset, and after the user's own rules."""
+        weights = self.facts.checkpoint.weights
+        changed = dict(rules)
+        for module in filter(self._must_stay_float, rules) if self.family.floats else ():
+            is_float = rules[module].keep and weights[f"{module}.weight"].encoding == "plain"
+            if not is_float and rules[module] not in self.settings.rules:
+                changed[module] = Rule(match=module, keep="float")
+        return changed
 
     def _end_rules(self) -> dict[str, Rule]:
         settings, (embedding, head), rules = self.settings, self.facts.ends, {}
@@ -161,11 +182,17 @@ class Scope:
 
 
 class StoredScope(Scope):
-    """For `export`: the linears that a checkpoint has packed, with the schemes that they keep."""
+    """For `export`: the linears that a checkpoint has packed, with the schemes that they keep.
+
+    Those that an engine needs as floats are decoded, unless the adapter has a part in them.
+    """
 
     def __init__(self, settings: Settings, facts: ModelFacts, schemes: Mapping[str, Scheme]) -> None:
         self.settings, self.facts = settings, facts
-        self.has_adapter = any(adapter.DOWN in weight.pieces for weight in facts.checkpoint.weights.values())
+        weights = facts.checkpoint.weights
+        self.has_adapter = any(adapter.DOWN in weight.pieces for weight in weights.values())
+        decoded = () if self.has_adapter else set(filter(self._must_stay_float, schemes))
+        schemes = {module: scheme for module, scheme in schemes.items() if module not in decoded}
         ends = {end.module: facts.end_candidate(end) for end in facts.ends if end.module in schemes}
         roots = {facts.extra_layers.get(module) for module in schemes} | {None}
         found = facts.candidates(extra_layers=True).items()

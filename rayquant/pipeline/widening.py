@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rayquant.errors import RayquantError
-from rayquant.formats.engines import MARLIN_TILES, SGLANG, Limit, verdicts
+from rayquant.formats.engines.limits import only_misses_tiles, suits_sglangs_kernels
 from rayquant.formats.tensor_files import Padding
 from rayquant.models.config import load_config
 from rayquant.models.experts import find_experts
@@ -50,15 +50,16 @@ def fitted(settings: Settings, source: Source) -> tuple[Source, Scope]:
         least = source, Scope(settings, facts)
     except GroupMisfit:
         least = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
-    if not settings.group_size and _sglangs_verdict(least[1]) is MARLIN_TILES:
-        # A model that cannot be widened still serves in vLLM, which pads by itself.
-        with suppress(RayquantError):
-            return next((tiled for tiled in map(in_slices_of, (64, 128)) if not _sglangs_verdict(tiled[1])), least)
+    # vLLM pads by itself.
+    is_for_vllm_alone = "vllm" in settings.engine and "sglang" not in settings.engine
+    if settings.group_size or is_for_vllm_alone or not only_misses_tiles(Layout(least[1]).for_engines):
+        return least
+    # A model that cannot be widened still serves in vLLM.
+    with suppress(RayquantError):
+        for tiled in map(in_slices_of, (64, 128)):
+            if suits_sglangs_kernels(Layout(tiled[1]).for_engines):
+                return tiled
     return least
-
-
-def _sglangs_verdict(scope: Scope) -> Limit | None:
-    return verdicts(Layout(scope).for_engines)[SGLANG]
 
 
 def widths_of(config: Mapping[str, Any]) -> dict[str, int]:

@@ -53,16 +53,22 @@ def job_facts(report: Report, origin: Origin) -> dict[str, str]:
         mean = fmean(record.error for record in records)
         facts["Relative error"] = f"mean {mean:.4f}, worst {worst.error:.4f} in {worst.module}"
         facts["Fallbacks"] = f"{sum(bool(record.fallback) for record in records):,} of {len(records):,} linears"
-    return facts | {"Check rows": origin.check_origin or "none, so the result was not compared with the source"}
+    facts["Check rows"] = origin.check_origin or "none, so the result was not compared with the source"
+    if not score_facts(report):
+        facts["Score"] = "none, for want of enough held-out rows; rayquant eval gives one"
+    return facts
 
 
 def score_facts(report: Report) -> dict[str, str]:
-    if not (scores := report.scores):
+    scores = report.scores
+    # An earlier release scored a few rows, which may have been calibrated on, and gave no standard error.
+    if scores is None or scores.kl_error is None:
         return {}
     return {
-        "KL from the source": f"{scores.kl:.3g}",
+        "KL from the source": f"{scores.kl:.3g} ± {scores.kl_error:.2g} (standard error)",
         "Perplexity": f"{scores.ppl:,.2f}",
         "The source's perplexity": f"{scores.source_ppl:,.2f}",
         "Top-1 agreement": f"{scores.top1:.1%}",
+        "Held-out rows": f"{scores.rows:,}",
         "Tokens checked": f"{scores.predictions:,}",
     }

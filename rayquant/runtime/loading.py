@@ -15,7 +15,9 @@ from rayquant.models.experts import find_experts
 from rayquant.models.loading import WeightReader
 from rayquant.models.naming import Namer
 from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.stock_loader import refuse_saving
 from rayquant.models.structure import Experts, LayerNames, LayerStructure
+from rayquant.models.tables import keep_on_device
 from rayquant.runtime.experts import install_experts
 from rayquant.runtime.head import FloatHead
 from rayquant.runtime.linear import PackedLinear
@@ -26,6 +28,7 @@ def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, L
     """Fills `skeleton`, a tensor at a time."""
     structures = [LayerStructure((), find_experts(layer), ()) for layer in skeleton.layers]
     names, loader = Namer(skeleton).match(checkpoint, structures, whole=True), _Loader(skeleton, checkpoint, adapters)
+    keep_on_device(skeleton.embedding)
     skeleton.make_tower_buffers()
     for index, (structure, layer_names) in enumerate(zip(structures, names.layers, strict=True)):
         layer = skeleton.blank_layer(index)
@@ -38,6 +41,7 @@ def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, L
         head.__class__ = FloatHead
     for module in loader.unused:
         raise RayquantError(f"The adapter is for {module}, which is not a linear of this model.")
+    refuse_saving(skeleton.model)
     return skeleton.model.eval()
 
 

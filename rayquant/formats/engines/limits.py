@@ -1,85 +1,12 @@
-"""Which engines load which checkpoints, and over how many GPUs. The facts come from the loaders' own source."""
+"""What is known to stop an engine from loading a checkpoint, or from cutting it over several GPUs."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
 
-from rayquant.formats.declaration import Declaration
-from rayquant.kernels.scheme import Scheme
+from rayquant.formats.engines.families import family_of
+from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output, Shape
 
-VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
-
-
-class Shape(NamedTuple):
-    """An integer linear as the engines run it, fused with its neighbours. A routed expert goes by its last one."""
-
-    parts: tuple[tuple[int, int], ...]
-    """The rows of each part, and the most ranks that they are cut over."""
-    columns: int
-    splits_columns: bool
-    is_expert: bool
-
-    def on_rank(self, ranks: int) -> tuple[int, int]:
-        rows = sum(rows // min(ranks, most) for rows, most in self.parts)
-        return rows, self.columns // ranks if self.splits_columns else self.columns
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a loader's verdict depends on."""
-
-    format: str
-    declared: Declaration
-    family: str = "llama"
-    """The text model's `model_type`."""
-    conv1d: bool = False
-    """Whether transformers holds the linears as GPT-2's `Conv1D`."""
-    converts_floats: bool = False
-    """Whether transformers merges or splits some float weight as it loads it."""
-    initialises_from_weights: bool = False
-    """Whether the family's initialisation, which transformers runs after loading, needs a linear's float weight."""
-    float_linears: bool = False
-    """Whether a linear in the layers, other than a router, stays float."""
-    float_experts: bool = False
-    """Whether some layer's routed experts stay float."""
-    single_float_experts: bool = False
-    """Whether single experts may stay float beside quantized ones."""
-    experts_load_singly: bool = True
-    """Whether transformers can load this family's experts from one linear each."""
-    expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    expert_biases: bool = False
-    has_adapter: bool = False
-    shapes: frozenset[Shape] = frozenset()
-    ranks: int = 1
-
-    @property
-    def is_compressed_tensors(self) -> bool:
-        return self.format.startswith("compressed-tensors")
-
-    @property
-    def is_gptq(self) -> bool:
-        return self.format.startswith("gptq")
-
-    @property
-    def expert_schemes(self) -> set[Scheme]:
-        return set(self.declared.experts.values())
-
-    @property
-    def has_int8_inputs(self) -> bool:
-        return self.uses(lambda scheme: scheme.int8_inputs)
-
-    def uses(self, kind: Callable[[Scheme], bool]) -> bool:
-        return any(map(kind, self.declared.schemes))
-
-
-class Limit(NamedTuple):
-    engines: tuple[str, ...]
-    reason: str
-    applies: Callable[[Output], object]
-    silent: bool = False
-    """Whether the engine gives wrong outputs instead of an error."""
-
 
 # Whether an engine's file for the family hands the scheme to these two modules. Only common families were looked at.
 _PACKED_EMBEDDING_IN_VLLM = (
@@ -113,8 +40,12 @@ MARLIN_TILES = Limit(
 )
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit((VLLM, SGLANG), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")),
     Limit(
-        (VLLM, SGLANG, TRANSFORMERS), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")
+        (TRANSFORMERS,),
+        "it replaces the linears of paroquant and qqq with random ones",
+        lambda o: o.format in ("paroquant", "qqq"),
+        silent=True,
     ),
     Limit((GPTQMODEL,), "it wants an adapter for a quantized head too", lambda o: o.has_adapter and o.declared.head),
     Limit((VLLM, SGLANG), "of AWQ's layouts it reads only gemm", lambda o: "awq" in o.format and o.format != "awq"),
@@ -245,10 +176,28 @@ LIMITS = (
 )
 
 
+def obstacles(output: Output) -> dict[str, list[Limit]]:
+    """For each engine, all that is known to stop it."""
+    limits = [limit for limit in (*family_of(output.family).all_limits, *LIMITS) if limit.applies(output)]
+    return {engine: [limit for limit in limits if engine in limit.engines] for engine in ENGINES}
+
+
 def verdicts(output: Output) -> dict[str, Limit | None]:
-    """For each engine, why it will not load the output, or None."""
-    limits = [limit for limit in LIMITS if limit.applies(output)]
-    return {engine: next((limit for limit in limits if engine in limit.engines), None) for engine in ENGINES}
+    """For each engine, the first reason why it will not load the output. None promises nothing."""
+    return {engine: next(iter(limits), None) for engine, limits in obstacles(output).items()}
+
+
+def only_misses_tiles(output: Output) -> bool:
+    """Whether other widths would be enough for SGLang's kernels to take the output."""
+    return _kernel_limits(output) == [MARLIN_TILES]
+
+
+def suits_sglangs_kernels(output: Output) -> bool:
+    return not _kernel_limits(output)
+
+
+def _kernel_limits(output: Output) -> list[Limit]:
+    return [limit for limit in LIMITS if SGLANG in limit.engines and limit.applies(output)]
 
 
 def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:

@@ -1,0 +1,19 @@
+"""What vLLM, SGLang, transformers and GPTQModel need of a checkpoint, and what is known to load in them."""
+
+from rayquant.formats.engines.limits import LIMITS, obstacles, tensor_parallel_sizes, verdicts
+from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output, Shape
+
+__all__ = [
+    "ENGINES",
+    "GPTQMODEL",
+    "LIMITS",
+    "SGLANG",
+    "TRANSFORMERS",
+    "VLLM",
+    "Limit",
+    "Output",
+    "Shape",
+    "obstacles",
+    "tensor_parallel_sizes",
+    "verdicts",
+]

@@ -1,0 +1,89 @@
+"""A checkpoint as an engine sees it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rayquant.formats.declaration import Declaration
+from rayquant.kernels.scheme import Scheme
+
+VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
+
+
+class Shape(NamedTuple):
+    """An integer linear as the engines run it, fused with its neighbours. A routed expert goes by its last one."""
+
+    parts: tuple[tuple[int, int], ...]
+    """The rows of each part, and the most ranks that they are cut over."""
+    columns: int
+    splits_columns: bool
+    is_expert: bool
+
+    def on_rank(self, ranks: int) -> tuple[int, int]:
+        rows = sum(rows // min(ranks, most) for rows, most in self.parts)
+        return rows, self.columns // ranks if self.splits_columns else self.columns
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a loader's verdict depends on."""
+
+    format: str
+    declared: Declaration
+    family: str = "llama"
+    """The text model's `model_type`."""
+    wrapper: str = ""
+    """The `model_type` of the multimodal model around it, if there is one."""
+    conv1d: bool = False
+    """Whether transformers holds the linears as GPT-2's `Conv1D`."""
+    converts_floats: bool = False
+    """Whether transformers merges or splits some float weight as it loads it."""
+    initialises_from_weights: bool = False
+    """Whether the family's initialisation, which transformers runs after loading, needs a linear's float weight."""
+    float_linears: bool = False
+    """Whether a linear in the layers, other than a router, stays float."""
+    float_experts: bool = False
+    """Whether some layer's routed experts stay float."""
+    single_float_experts: bool = False
+    """Whether single experts may stay float beside quantized ones."""
+    experts_load_singly: bool = True
+    """Whether transformers can load this family's experts from one linear each."""
+    expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    expert_biases: bool = False
+    has_adapter: bool = False
+    shapes: frozenset[Shape] = frozenset()
+    ranks: int = 1
+
+    @property
+    def is_compressed_tensors(self) -> bool:
+        return self.format.startswith("compressed-tensors")
+
+    @property
+    def is_gptq(self) -> bool:
+        return self.format.startswith("gptq")
+
+    @property
+    def expert_schemes(self) -> set[Scheme]:
+        return set(self.declared.experts.values())
+
+    @property
+    def has_int8_inputs(self) -> bool:
+        return self.uses(lambda scheme: scheme.int8_inputs)
+
+    def quantizes(self, pattern: str) -> bool:
+        """Whether a linear whose name has this pattern in it is packed, or kept as FP8."""
+        return any(map(re.compile(pattern).search, (*self.declared.linears, *self.declared.fp8)))
+
+    def uses(self, kind: Callable[[Scheme], bool]) -> bool:
+        return any(map(kind, self.declared.schemes))
+
+
+class Limit(NamedTuple):
+    engines: tuple[str, ...]
+    reason: str
+    applies: Callable[[Output], object]
+    silent: bool = False
+    """Whether the engine, left to itself, gives wrong outputs instead of an error."""
+    remedy: str = ""
+    """What to change, in the imperative."""

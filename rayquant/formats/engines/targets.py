@@ -1,0 +1,30 @@
+"""The engines that an output is made for."""
+
+from collections.abc import Sequence
+
+from rayquant.errors import RayquantError
+from rayquant.formats.engines.limits import obstacles
+from rayquant.formats.engines.output import ENGINES, SGLANG, VLLM, Output
+
+# The other two are made to refuse what they would load wrongly.
+SERVERS = (VLLM, SGLANG)
+
+
+def targets(asked: Sequence[str]) -> list[str]:
+    """From the `engine` setting."""
+    return [engine for engine in ENGINES if engine.lower() in asked] if asked else list(SERVERS)
+
+
+def check_targets(asked: Sequence[str], output: Output) -> None:
+    """An engine that was asked for must load the output. By default, it is enough that none loads it wrongly."""
+    known = obstacles(output)
+    others = [engine.lower() for engine in (*SERVERS, "rayquant") if not known.get(engine)]
+    for engine in targets(asked):
+        limit = next((limit for limit in known[engine] if asked or limit.silent), None)
+        if limit is None:
+            continue
+        outcome = "would load the result wrongly" if limit.silent and engine in SERVERS else "will not load the result"
+        remedy = f"{limit.remedy}, or " if limit.remedy else ""
+        raise RayquantError(
+            f"{engine} {outcome}: {limit.reason}; {remedy}leave that engine out, as with --engine {others[0]}."
+        )
