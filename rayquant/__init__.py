@@ -1,6 +1,6 @@
 """Quantize dense and mixture-of-experts language models on a Ray cluster."""
 
-from rayquant.api import evaluate, export, generate, load, plan, project_rows, quantize, status
+from rayquant.api import evaluate, export, generate, load, plan, project_rows, quantize, status, verify
 from rayquant.errors import RayquantError
 from rayquant.events import (
     Evaluation,
@@ -21,6 +21,7 @@ from rayquant.events import (
     Summary,
     TaskDone,
     Verdict,
+    Verified,
 )
 from rayquant.version import __version__
 
@@ -44,6 +45,7 @@ __all__ = [
     "Summary",
     "TaskDone",
     "Verdict",
+    "Verified",
     "__version__",
     "evaluate",
     "export",
@@ -53,4 +55,5 @@ __all__ = [
     "project_rows",
     "quantize",
     "status",
+    "verify",
 ]

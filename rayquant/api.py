@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary
+from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary, Verified
 from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, LoadSettings, Settings, parse
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def quantize(
         if request.is_finished:
             from rayquant.pipeline.job import Job
 
-            summary = Job(request, on_event, started).conclude()
+            summary = Job(request, on_event, started).recall()
             on_event(Notice(f"{request.out} already holds the result of this job."))
             return summary
         with tracing(request.trace, on_event) as listener:
@@ -54,14 +54,15 @@ def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | Non
     """What `quantize` would do and need, from the config and the headers alone. Nothing is written."""
     from rayquant.actors.pool import open_pool
     from rayquant.actors.startup import is_shared
-    from rayquant.pipeline.request import check_data, folders_for
+    from rayquant.pipeline.request import check_data, folders_for, revision_for, stored_identity
     from rayquant.pipeline.source import Source
 
     with _system_errors_explained(), ExitStack() as stack:
         chosen = parse(Settings, settings, config)
         check_data(chosen)
         folders = folders_for(model, out, chosen) if out else (None, None)
-        source = Source.open(model, download=False, trusted=chosen.trust_remote_code)
+        revision = revision_for(model, chosen, stored_identity(*folders))
+        source = Source.open(model, download=False, trusted=chosen.trust_remote_code, revision=revision)
         pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
         from rayquant.actors.device import private_cluster
         from rayquant.pipeline.forecast import forecast
@@ -79,6 +80,15 @@ def status(out: PathLike) -> Status:
         return read_status(Folder.at(out))
 
 
+def verify(out: PathLike) -> Verified:
+    """Check every file of `out`, a folder, URI or hub id, against its hash. Raises `RayquantError` if one differs."""
+    from rayquant.pipeline.locating import locate
+    from rayquant.pipeline.output import verification
+
+    with _system_errors_explained():
+        return verification.verify(locate(out, download=False).folder)
+
+
 def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ignore, **settings: Any) -> Evaluation:
     """Score `checkpoint` against its source `model` on the file `text`.
 
@@ -93,14 +103,17 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
         check_sources(chosen.text)
-        source, candidate = (
-            Source.open(one, downloads(chosen), chosen.trust_remote_code) for one in (model, checkpoint)
-        )
+        source = Source.open(model, downloads(chosen), chosen.trust_remote_code, chosen.revision)
+        candidate = Source.open(checkpoint, downloads(chosen), chosen.trust_remote_code)
         on_event(Stage("starting"))
         with open_pool(chosen, TimeLeft(on_event, is_pipelined=True)) as pool:
             from rayquant.pipeline import evaluation
 
-            return evaluation.evaluate(source, candidate, chosen, pool)
+            with source.files.unchanged(), candidate.files.unchanged():
+                result = evaluation.evaluate(source, candidate, chosen, pool)
+        for one in (source, candidate):
+            one.files.check_unchanged()
+        return result
 
 
 def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
@@ -114,7 +127,7 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
 
     with _system_errors_explained():
         chosen = parse(ExportSettings, settings)
-        source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code)
+        source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code, revision=chosen.revision)
         from rayquant.pipeline import export as exporting
 
         return exporting.export(source, Folder.at(out), chosen, hub_id(checkpoint, source))
@@ -129,7 +142,7 @@ def load(checkpoint: PathLike, **settings: Any) -> Any:
 
     with _system_errors_explained():
         chosen = parse(LoadSettings, settings)
-        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code)
+        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code, revision=chosen.revision)
         from rayquant.pipeline import running
 
         return running.load(source, chosen)
@@ -150,7 +163,7 @@ def generate(checkpoint: PathLike, prompt: str, *, on_text: Callable[[str], obje
 
     with _system_errors_explained():
         chosen = parse(GenerateSettings, settings)
-        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code)
+        source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code, revision=chosen.revision)
         from rayquant.pipeline import running
 
         running.generate(source, prompt, chosen, write)

@@ -120,6 +120,19 @@ def status(
         print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, status_lines(found))))
 
 
+@app.command()
+def verify(
+    out: Annotated[str, typer.Argument(help="An output of quantize or export: a folder, a URI or a hub id.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every file of OUT against the hash that was recorded when it was written."""
+    from rayquant.console import printable, verification_lines
+
+    with _failures_as_sentences("Interrupted."):
+        found = api.verify(out)
+        print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, verification_lines(found))))
+
+
 @app.command("eval")
 @_with_flags(EvalSettings)
 def evaluate(

@@ -12,6 +12,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rayquant.errors import listed
 from rayquant.events import (
     Evaluation,
     Event,
@@ -24,6 +25,7 @@ from rayquant.events import (
     Started,
     Status,
     Summary,
+    Verified,
 )
 
 # Without a terminal, a stage gets a line only if nothing else was said for this long.
@@ -107,10 +109,17 @@ def summary_lines(summary: Summary) -> list[str]:
         lines.append("See rayquant-report.html there; each linear has a row in rayquant-report.parquet.")
     if scores := summary.report.scores:
         lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
-    return lines
+    return [*lines, *(f"Caution: {caution}" for caution in summary.cautions)]
+
+
+def verification_lines(verified: Verified) -> list[str]:
+    checked = f"{verified.out} is intact: {verified.files:,} files, {_size(verified.total_bytes)}, match their hashes."
+    return [*verified.cautions, checked] if verified.files else list(verified.cautions)
 
 
 def status_lines(status: Status) -> list[str]:
+    if not status.layers and status.message:
+        return [f"{status.state.capitalize()}: {status.message}"]
     line = (
         f"{status.state.capitalize()}: {status.method}, {status.committed_layers} of {status.layers} layers committed"
     )
@@ -123,6 +132,7 @@ def status_lines(status: Status) -> list[str]:
 def forecast_lines(forecast: Forecast) -> list[str]:
     width = max(len(share.name) for share in forecast.shares)
     spill = f", of which {_size(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
+    copied = f"Copied beside the weights, {_size(forecast.copied_bytes)}: {listed(forecast.copied_files, 20)}."
     return [
         forecast.headline,
         "",
@@ -130,6 +140,7 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         "",
         f"Output: {_size(forecast.output_bytes)}; {forecast.bits_per_weight:.2f} bits for each weight, "
         f"and {forecast.bits_per_quantized_weight:.2f} for each quantized one.",
+        *([copied] if forecast.copied_files else []),
         f"Memory: {_size(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
         f"Object store: {_size(forecast.object_store_bytes)}{spill}.",
         f"Work directory: up to {_size(forecast.work_directory_bytes)}.",

@@ -147,7 +147,18 @@ class Exported:
     format: str
     weight_bytes: int
     cautions: tuple[str, ...]
-    """The engines that will not load the result."""
+    """The engines that will not load the result, and the files that were left out."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """An output whose files have the hashes that it records."""
+
+    out: str
+    files: int
+    """0 for an output of an earlier rayquant, which has no hashes."""
+    total_bytes: int
+    cautions: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -161,7 +172,7 @@ class Status:
     """Of the last committed layer."""
     scores: Scores | None = None
     message: str = ""
-    """Where the job runs, or why it failed."""
+    """Where the job runs, why it failed, or how its output has been damaged since."""
 
 
 @dataclass(frozen=True)

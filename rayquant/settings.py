@@ -25,6 +25,7 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("method", "qqq"): {"format": "qqq"},
 }
 _FORMATS_OF = {"paroquant": ("paroquant",), "qqq": ("qqq", "compressed-tensors")}
+_CHECKPOINT_REVISION = "The branch, tag or commit of a checkpoint on the hub. By default main."
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
 
 
@@ -62,6 +63,7 @@ def _from_names(value: Any) -> Any:
 
 Engine = Literal["vllm", "sglang", "transformers", "rayquant"]
 EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
+Revision = Annotated[str | None, Field(min_length=1, max_length=255)]
 Location = Annotated[str | None, BeforeValidator(_from_path)]
 
 
@@ -254,6 +256,11 @@ class ResultSettings(BaseModel):
 class Settings(ClusterSettings, ResultSettings):
     """Everything that `rayquant quantize` takes."""
 
+    revision: Revision = Field(
+        None,
+        description="The branch, tag or commit of a model on the hub. By default main. "
+        "A job stays at the commit that it began with.",
+    )
     calibration: Sources = Field(
         (),
         description="A file, a folder or a hub data set of text, chats or input_ids; repeat it to mix several. "
@@ -291,6 +298,7 @@ class EvalSettings(ClusterSettings):
     """Everything that `rayquant eval` takes."""
 
     text: Sources = Field(min_length=1, description="The data to score on.")
+    revision: Revision = Field(None, description="The branch, tag or commit of MODEL on the hub. By default main.")
     samples: int = Field(8, ge=1, description="The most rows to score.")
     seq_len: int | None = Field(None, ge=2, description="The most tokens in a row. By default 512.")
 
@@ -304,6 +312,7 @@ class ExportSettings(BaseModel):
     engine: Annotated[tuple[Engine, ...], BeforeValidator(_from_names)] = Field(
         (), description=Settings.model_fields["engine"].description
     )
+    revision: Revision = Field(None, description=_CHECKPOINT_REVISION)
     shard_size: int = Settings.model_fields["shard_size"]  # type: ignore[assignment]
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 
@@ -326,6 +335,7 @@ class LoadSettings(BaseModel):
     adapter: Location = Field(
         None, description="A folder with a PEFT LoRA adapter to apply in place of the checkpoint's own."
     )
+    revision: Revision = Field(None, description=_CHECKPOINT_REVISION)
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
 
 

@@ -51,10 +51,10 @@ def test_there_and_back_gives_the_same_files(made, tmp_path, name, asymmetric):
     result = rayquant.export(start, tmp_path / "there", format=name)
     assert same_weights(tmp_path / "there", start)
     assert result.weight_bytes == sum(tensor.nbytes for tensor in tensors_of(tmp_path / "there").values())
-    assert "Do not load the result with transformers" in " ".join(result.cautions)
+    assert "transformers will not load the result" in " ".join(result.cautions)
     rayquant.export(tmp_path / "there", tmp_path / "back", format="compressed-tensors")
-    wanted = {name: digest for name, digest in digests(start, "*").items() if name != "rayquant.json"}
-    assert digests(tmp_path / "back", "*") == wanted
+    before, after = digests(start, "*"), digests(tmp_path / "back", "*")
+    assert {name for name, _ in before.items() ^ after.items()} == {"rayquant.json", "rayquant-files.json"}
 
 
 @pytest.mark.parametrize("name", ["gptq", "llm-awq"])

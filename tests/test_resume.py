@@ -8,6 +8,7 @@ from outputs import digests
 
 from rayquant import RayquantError
 from rayquant.events import LayerDone, Stage
+from rayquant.pipeline.output.names import JOB_FILE, PROGRESS_FILE, RECORD_FILE
 
 
 def crash_at(wanted):
@@ -25,7 +26,7 @@ def layers_done(quantize):
 def test_an_unfinished_output_does_not_look_like_a_model(quantize, models):
     out = quantize(models("llama"), stop_after_layer=1)
     assert not quantize.summary.finished
-    assert sorted(file.name for file in out.iterdir()) == [".rayquant-work", "rayquant-progress.json", "rayquant.json"]
+    assert {file.name for file in out.iterdir()} == {".rayquant-work", JOB_FILE, PROGRESS_FILE, RECORD_FILE}
     quantize(models("llama"), stop_after_layer=1)
     assert quantize.summary.finished
     assert layers_done(quantize) == [2, 3]
@@ -58,10 +59,10 @@ def test_files_that_appear_in_the_work_directory_are_left_there(quantize, models
 
 
 def test_a_crash_in_assembly_quantizes_nothing_again(quantize, models):
-    wanted = digests(quantize(models("mixtral"), "unbroken"), "*.json")
+    wanted = digests(quantize(models("mixtral"), "unbroken"), "[!r]*.json")
     with pytest.raises(RayquantError, match="plug"):
         quantize(models("mixtral"), on_event=crash_at(lambda event: event == Stage("assembling")))
-    assert digests(quantize(models("mixtral")), "*.json") == wanted
+    assert digests(quantize(models("mixtral")), "[!r]*.json") == wanted
     assert layers_done(quantize) == []
     assert quantize.summary.report.scores
 

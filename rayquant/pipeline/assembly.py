@@ -1,12 +1,11 @@
-"""Writing the output behind the work. Tensors are copied as bytes, in small pieces, and config.json comes last."""
+"""Writing the output behind the work. Tensors are copied as bytes, in small pieces, and checked on the way."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
-from rayquant.formats.tensor_files import Entry, read_headers
-from rayquant.models.config import without_quantization
+from rayquant.formats.tensor_files import Entry
 from rayquant.pipeline import shards
 from rayquant.pipeline.layout import Layout
 from rayquant.pipeline.model_facts import module_of
@@ -14,15 +13,18 @@ from rayquant.pipeline.source import Source
 from rayquant.pipeline.work_directory import Commit
 from rayquant.storage import Folder
 
+_HEADER_READERS = 16
+
 
 class Assembler:
-    """Writes each shard as soon as all that it holds is committed. A resumed job writes them all again."""
+    """Writes each shard as soon as all that it holds is committed."""
 
     def __init__(
         self, layout: Layout, source: Source, work: Folder, writer: shards.ShardWriter, shard_bytes: int
     ) -> None:
         self.layout, self.source, self.work, self.writer = layout, source, work, writer
         files = shards.cut_shards(layout.module_bytes, shard_bytes)
+        writer.out.begin(weight_files=files)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
         self._adapter: dict[str, Entry] = {}
@@ -31,7 +33,9 @@ class Assembler:
 
     def add(self, layer: int | None, commit: Commit) -> None:
         """Also raises what has gone wrong with any shard so far."""
-        self._add(read_headers(self.work, [part.file for part in commit.parts]))
+        with ThreadPoolExecutor(_HEADER_READERS) as threads:
+            for entries in threads.map(lambda part: part.checked_entries(self.work), commit.parts):
+                self._add(entries)
         self._committed.add(layer)
         for name, (modules, needed) in list(self._waiting.items()):
             if needed <= self._committed:
@@ -39,11 +43,12 @@ class Assembler:
                 self.writer.start(name, self._take(modules))
         self.writer.raise_failure()
 
-    def finish(self) -> None:
+    def finish(self) -> shards.Weights:
         assert not self._waiting
-        for module in self._modules:
+        if self._modules:
+            module = min(self._modules)
             raise RayquantError(f"{self.work} holds {module}, which this job does not write; remove it and run again.")
-        self.writer.finish(self.source, self._adapter)
+        return self.writer.finish(self._adapter)
 
     def _layers_needed(self, modules: Sequence[str]) -> set[int | None]:
         layers = set(map(self.layout.facts.layer_of, modules))
@@ -62,10 +67,3 @@ class Assembler:
             entries |= sorted(held.items())
         # No actor may have looked at the tensors that pass through.
         return {key: shards.copied(key, entry, entry.folder == self.source.folder) for key, entry in entries.items()}
-
-
-def write_config(out: Folder, source: Source, quantization: dict[str, Any] | None, untied: bool = False) -> None:
-    config = without_quantization(source.config)
-    for part in filter(None, (config, config.get("text_config")) if untied else ()):
-        part["tie_word_embeddings"] = False
-    shards.write_json(out, "config.json", config | ({"quantization_config": quantization} if quantization else {}))

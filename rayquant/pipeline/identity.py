@@ -1,28 +1,18 @@
 """Which job a folder belongs to. Only that job may write there, or resume from it."""
 
-from fnmatch import fnmatch
+import re
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
 from rayquant.errors import RayquantError
-from rayquant.formats.tensor_files import read_json
-from rayquant.pipeline import lease
+from rayquant.formats.json_files import read_json
+from rayquant.pipeline.format_version import FORMAT_VERSION, check_version
+from rayquant.pipeline.output.names import JOB_FILE, counts_as_empty
 from rayquant.settings import ResultSettings
-from rayquant.storage import PARTIAL_SUFFIX, Folder
+from rayquant.storage import Folder
 
-JOB_FILE = "rayquant.json"
-FORMAT_VERSION = 1
-"""Of this file and of everything in the work directory."""
-
-
-def check_version(content: dict[str, Any], file: Folder) -> None:
-    """A file that does not say is of the first version."""
-    if (version := content.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
-        raise RayquantError(
-            f"{file} has format version {version}, and this rayquant reads only up to {FORMAT_VERSION}; "
-            "upgrade rayquant, or give a new folder."
-        )
+_HUB_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class Identity(BaseModel):
@@ -31,6 +21,9 @@ class Identity(BaseModel):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
     source: dict[str, str]
+    source_samples: dict[str, str] = {}
+    revision: str | None = None
+    """As the user gave it. A branch may have moved on since."""
     data: dict[str, str] = {}
     """Digests of the token ids, by what they are for. Empty until the data has been read."""
 
@@ -40,7 +33,7 @@ class Identity(BaseModel):
         if folder.is_file():
             raise RayquantError(f"{folder} is a file, not a folder.")
         if not folder.has(JOB_FILE):
-            if others := [name for name in folder.names() if not _is_ours(name)]:
+            if others := [name for name in folder.names() if not counts_as_empty(name) and not _is_bare(folder / name)]:
                 raise RayquantError(f"{folder} holds other files, such as {others[0]}; give a new or empty folder.")
             return None
         content = read_json(folder, JOB_FILE)
@@ -49,6 +42,11 @@ class Identity(BaseModel):
             return cls.model_validate(content)
         except ValidationError:
             raise RayquantError(f"{folder / JOB_FILE} is damaged.") from None
+
+    @property
+    def hub_commit(self) -> str | None:
+        """The one that the job began with, if its source is on the hub."""
+        return next(filter(_HUB_COMMIT.fullmatch, self.source.values()), None)
 
     def check_may_use(self, folder: Folder) -> None:
         stored = self.stored_in(folder)
@@ -70,15 +68,27 @@ class Identity(BaseModel):
             for name, before in settings.items()
             if self.settings.get(name) != before
         ]
-        if files := sorted({name for name, _ in self.source.items() ^ stored.source.items()}):
-            changes.append(f"the source {'config' if files == ['config.json'] else 'weights'} changed ({files[-1]})")
+        changes += self._source_changes_since(stored)
         data = [f"the {use} data changed" for use, digest in self.data.items() if stored.data.get(use) != digest]
         return changes or data[:1]
 
+    def _source_changes_since(self, stored: Self) -> list[str]:
+        if self.hub_commit and stored.hub_commit and self.hub_commit != stored.hub_commit:
+            return [f"the source was at the commit {stored.hub_commit} and is now at {self.hub_commit}"]
+        changed = {name for name, _ in self.source.items() ^ stored.source.items()}
+        samples = self.source_samples
+        changed |= {name for name, sample in stored.source_samples.items() if samples.get(name, sample) != sample}
+        if not changed:
+            return []
+        weights = changed - {"config.json"}
+        return [
+            f"the source weights changed ({max(weights)})" if weights else "the source config changed (config.json)"
+        ]
 
-def _is_ours(name: str) -> bool:
-    """What a job leaves that is killed before it has claimed the folder."""
-    return name.startswith(lease.PREFIX) or fnmatch(name, f"{JOB_FILE}.*{PARTIAL_SUFFIX}")
+
+def _is_bare(folder: Folder) -> bool:
+    """A folder with nothing in it, such as a work directory that is mounted inside the output's."""
+    return not folder.is_file() and all(map(counts_as_empty, folder.names()))
 
 
 def _shown(value: Any) -> str:

@@ -12,15 +12,21 @@ from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
 from rayquant.events import Event, Listener, Notice, Report, Stage, Started, Summary
 from rayquant.methods.registry import method_of
-from rayquant.pipeline.assembly import Assembler, write_config
+from rayquant.pipeline.assembly import Assembler
 from rayquant.pipeline.dispatch import Dispatcher, drive
-from rayquant.pipeline.documents import weight_bytes, write_documents
+from rayquant.pipeline.documents import documents
 from rayquant.pipeline.earlier_run import EarlierRun
 from rayquant.pipeline.forecast import shortfalls
 from rayquant.pipeline.layer_loop import LayerLoop, convert, stop_if_blown_up
 from rayquant.pipeline.lease import Lease
+from rayquant.pipeline.output.config import output_config
+from rayquant.pipeline.output.finishing import finish_output, open_output, weight_bytes
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.names import JOB_FILE, PROGRESS_FILE
+from rayquant.pipeline.output.record import is_finished
+from rayquant.pipeline.output.verification import cautions_about, verify
 from rayquant.pipeline.planning import Planner
-from rayquant.pipeline.progress import PROGRESS_FILE, Progress
+from rayquant.pipeline.progress import Progress
 from rayquant.pipeline.report import read_report, report_of
 from rayquant.pipeline.request import Request
 from rayquant.pipeline.shards import ShardWriter
@@ -48,28 +54,36 @@ class Job:
 
     def run(self, pool: Pool) -> Summary:
         plan = self._plan(pool)
-        with self._holding_folders(), self._reporting(pool) as time_left:
+        with self._holding_folders() as out, self._reporting(pool) as time_left, self.source.files.unchanged():
             pool.assign(self._assignment(plan))
             commits = self._recover(pool, plan)
             if (end := self._early_end(len(commits))) is not None:
                 self._commit_layers(pool, plan, commits, end, lambda *_: None)
                 estimate = time_left.seconds_for(0, end) if self.settings.pilot else None
                 return self._summary(report_of(commits, self._clock.take()), end, estimate)
-            self._finish(pool, plan, commits)
-        return self.conclude()
+            self._finish(pool, plan, commits, out)
+        return self._conclude()
 
-    def conclude(self) -> Summary:
-        """For a job whose output is whole."""
-        if self.work.folder.names() or self.out.has(PROGRESS_FILE):
-            with self._out_lease.held(self.listener), self.work.lease.held(self.listener):
-                self.work.clear()
+    def recall(self) -> Summary:
+        """For a job that an earlier run has finished."""
+        self.listener(Stage("verifying"))
+        verify(self.out, with_card=False)
+        return self._conclude()
+
+    def _conclude(self) -> Summary:
+        # The progress file goes last. Without it, what is in the work directory now is another job's.
+        if self.out.has(PROGRESS_FILE):
+            with self._out_lease.held(self.listener):
+                self.work.clear(self.listener)
                 self.out.remove(PROGRESS_FILE)
-        return self._summary(read_report(self.out), self.layers, weight_bytes=weight_bytes(self.out))
+        size = weight_bytes(self.out, has_adapter=bool(self.settings.adapter_rank))
+        summary = self._summary(read_report(self.out), self.layers, weight_bytes=size)
+        return replace(summary, cautions=(*summary.cautions, *cautions_about(self.out)))
 
     def _plan(self, pool: Pool) -> Plan:
         cluster = pool.cluster()
         plan = self.planner.plan(cluster)
-        for shortfall in shortfalls(self.planner, plan, cluster, self.out, self.work.folder):
+        if shortfall := next(shortfalls(self.planner, plan, cluster, self.out, self.work.folder), None):
             raise RayquantError(shortfall)
         for message in (self.planner.headline(cluster), *self.planner.cautions()):
             self.listener(Notice(message))
@@ -82,14 +96,14 @@ class Job:
         return Assignment(plan, source.config, model, None, work.folder, work.lease.name, name, source.trusted)
 
     @contextmanager
-    def _holding_folders(self) -> Iterator[None]:
+    def _holding_folders(self) -> Iterator[OutputFolder]:
         with self._out_lease.held(self.listener):
-            if self.out.has("config.json"):
+            if is_finished(self.out):
                 raise RayquantError(f"Another rayquant job has just finished {self.out}.")
             self.identity.claim(self.out)
-            with self.work.lease.held(self.listener):
-                self.identity.claim(self.work.folder)
-                yield
+            out = open_output(self.out, self.source, has_adapter=bool(self.settings.adapter_rank))
+            with self.work.claimed(self.identity, self.listener):
+                yield out
 
     @contextmanager
     def _reporting(self, pool: Pool) -> Iterator[TimeLeft]:
@@ -165,21 +179,25 @@ class Job:
 
         drive(pool, commit, lambda: len(commits))
 
-    def _finish(self, pool: Pool, plan: Plan, commits: list[Commit]) -> None:
-        layout, shard_bytes = self.planner.layout, self.settings.shard_size * 10**6
-        with ShardWriter(self.out) as writer:
-            assembler = Assembler(layout, self.source, self.work.folder, writer, shard_bytes)
+    def _finish(self, pool: Pool, plan: Plan, commits: list[Commit], out: OutputFolder) -> None:
+        layout = self.planner.layout
+        with ShardWriter(out) as writer:
+            assembler = Assembler(layout, self.source, self.work.folder, writer, self.settings.shard_size * 10**6)
             for layer, commit in enumerate(commits):
                 assembler.add(layer, commit)
             self._commit_layers(pool, plan, commits, self.layers, assembler.add, with_extras=True)
             self.listener(Stage("assembling"))
-            assembler.finish()
-        report, data = report_of(commits, self._clock.take(), self._extras), self.planner.data
+            weights = assembler.finish()
+
+        report = report_of(commits, self._clock.take(), self._extras)
+        data = self.planner.data
         origin = Origin.of(self.settings, self._hub_id, data.lengths, data.sampled_tokens, data.check_origin)
         output = layout.for_engines if self.settings.rounding else None
-        write_documents(self.out, self.source, self._hub_id, output, (report, origin))
+        files = weights.descriptions | documents(out, self.source, weights, self._hub_id, output, (report, origin))
+        is_untied = bool(layout.scope.end_schemes)
+        config = output_config(self.source.config, layout.final_config(report.records), output, is_untied)
         self._out_lease.confirm()
-        write_config(self.out, self.source, layout.final_config(report.records), bool(layout.scope.end_schemes))
+        finish_output(out, self.source, files, config, also_recorded=[JOB_FILE])
 
     def _summary(self, report: Report, committed: int, estimate: float | None = None, weight_bytes: int = 0) -> Summary:
         return Summary(
@@ -194,4 +212,5 @@ class Job:
             weight_bytes=weight_bytes,
             seconds=time.monotonic() - self.started,
             estimated_seconds=estimate,
+            cautions=tuple(self.planner.cautions()),
         )

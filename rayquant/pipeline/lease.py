@@ -5,6 +5,7 @@ Ages are judged by the storage's clock alone.
 """
 
 import os
+import re
 import secrets
 import socket
 import threading
@@ -18,9 +19,10 @@ from pydantic import BaseModel, ValidationError
 
 from rayquant.errors import RayquantError
 from rayquant.events import Listener, Notice
-from rayquant.storage import PARTIAL_SUFFIX, Folder
+from rayquant.storage import Folder
 
 PREFIX = ".rayquant-lease-"
+LEASE_NAME = re.compile(rf"{re.escape(PREFIX)}[0-9a-f]{{16}}")
 RENEWAL_SECONDS, LIFE_SECONDS = 5.0, 60.0
 
 
@@ -114,7 +116,7 @@ def live_holder(folder: Folder) -> Holder | None:
 
 
 def _leases(folder: Folder) -> list[str]:
-    return [name for name in folder.names() if name.startswith(PREFIX) and not name.endswith(PARTIAL_SUFFIX)]
+    return [info.base_name for info in folder.listing() if LEASE_NAME.fullmatch(info.base_name)]
 
 
 def _holder(folder: Folder, name: str) -> Holder | None:

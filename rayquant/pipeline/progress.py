@@ -6,14 +6,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from rayquant.errors import RayquantError
 from rayquant.events import Event, LayerDone, Started, Status
-from rayquant.formats.tensor_files import read_json
-from rayquant.pipeline.identity import JOB_FILE, Identity
+from rayquant.formats.json_files import read_json
+from rayquant.pipeline.identity import Identity
 from rayquant.pipeline.lease import live_holder
+from rayquant.pipeline.output.names import JOB_FILE, PROGRESS_FILE
+from rayquant.pipeline.output.record import is_finished
+from rayquant.pipeline.output.verification import DamagedOutput, verify
 from rayquant.pipeline.report import read_report
 from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
 from rayquant.storage import Folder
-
-PROGRESS_FILE = "rayquant-progress.json"
 
 
 class Progress:
@@ -42,13 +43,8 @@ def read_status(out: Folder) -> Status:
     if not out.has(JOB_FILE) or not (identity := Identity.stored_in(out)):
         raise RayquantError(f"{out} holds no rayquant job.")
     method = identity.settings["method"]
-    if out.has("config.json"):
-        config, report = read_json(out, "config.json"), read_report(out)
-        text = config.get("text_config") or config
-        layers = text.get("num_hidden_layers") or 1 + max((record.layer for record in report.records), default=-1)
-        return Status(
-            "finished", method, layers, layers, check=next(reversed(report.checks), None), scores=report.scores
-        )
+    if is_finished(out):
+        return _finished_status(out, method)
     try:
         status = TypeAdapter(Status).validate_json(out.read(PROGRESS_FILE))
     except (FileNotFoundError, ValidationError):
@@ -57,3 +53,15 @@ def read_status(out: Folder) -> Status:
     if holder := live_holder(out):
         return replace(status, state="running", message=f"process {holder.pid} on {holder.host}")
     return replace(status, state="stopped") if status.state == "running" else status
+
+
+def _finished_status(out: Folder, method: str) -> Status:
+    try:
+        verify(out, quick=True, with_card=False)
+    except DamagedOutput as error:
+        return Status("failed", method, 0, 0, message=str(error))
+    config = read_json(out, "config.json")
+    report = read_report(out)
+    text = config.get("text_config") or config
+    layers = text.get("num_hidden_layers") or 1 + max((record.layer for record in report.records), default=-1)
+    return Status("finished", method, layers, layers, check=next(reversed(report.checks), None), scores=report.scores)

@@ -7,13 +7,14 @@ import pyarrow as pa
 from pyarrow import parquet
 from pydantic import TypeAdapter
 
+from rayquant.errors import RayquantError, first_line
 from rayquant.events import LinearRecord, Report
+from rayquant.pipeline.output.names import REPORT_FILE
 from rayquant.pipeline.timing import added_up
 from rayquant.pipeline.work_directory import Commit
 from rayquant.reporting.origin import Origin
 from rayquant.storage import Folder
 
-REPORT_FILE = "rayquant-report.parquet"
 _CHECKS, _ORIGIN = b"rayquant.checks", b"rayquant.origin"
 _SCHEMA = pa.schema(
     {
@@ -38,21 +39,27 @@ def report_of(commits: Sequence[Commit], later_seconds: Mapping[str, float], ext
     return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores, seconds)
 
 
-def write_report(out: Folder, report: Report, origin: Origin) -> None:
+def encode_report(report: Report, origin: Origin) -> bytes:
     metadata = {
         _CHECKS: TypeAdapter(Report).dump_json(replace(report, records=())),
         _ORIGIN: TypeAdapter(Origin).dump_json(origin),
     }
     table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata(metadata))
-    out.create(REPORT_FILE, lambda stream: parquet.write_table(table, stream))
+    stream = pa.BufferOutputStream()
+    parquet.write_table(table, stream)
+    return bytes(stream.getvalue())
 
 
 def read_report(out: Folder) -> Report:
     if not out.has(REPORT_FILE):
         return Report((), (), None)
-    table = parquet.ParquetFile(pa.BufferReader(out.read(REPORT_FILE))).read()
-    checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
-    return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))
+    content = out.read(REPORT_FILE)
+    try:
+        table = parquet.ParquetFile(pa.BufferReader(content)).read()
+        checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
+        return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise RayquantError(f"{out / REPORT_FILE} cannot be read ({first_line(error)}).") from None
 
 
 def read_origin(folder: Folder) -> Origin | None:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from rayquant.actors.startup import is_shared
 from rayquant.calibration.sources import check_sources
 from rayquant.errors import RayquantError
-from rayquant.pipeline.identity import JOB_FILE, Identity
+from rayquant.pipeline.identity import Identity
+from rayquant.pipeline.locating import is_hub_id
+from rayquant.pipeline.output.names import JOB_FILE, RECORD_FILE
+from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.trace import TraceFile
 from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
@@ -27,10 +30,26 @@ def folders_for(
     if destination == Folder.at(model):
         raise RayquantError(f"{destination} is the source model's folder; give a new one for the output.")
     if destination.is_within(work):
-        raise RayquantError(f"The work directory {work} is removed at the end, so it cannot hold the output.")
+        raise RayquantError(f"The work directory {work} is emptied at the end, so it cannot hold the output.")
+    for folder, role in ((work, "the work directory"), (destination, "the output's folder")):
+        if settings.spill_dir and not is_shared(settings) and Folder.at(settings.spill_dir).is_within(folder):
+            raise RayquantError(f"Ray cannot spill into {role}, {folder}; give a spill_dir beside it.")
     for folder in (destination, work):
         Identity.stored_in(folder)
+    if work.has(JOB_FILE) and (work.has(RECORD_FILE) or is_finished(work)):
+        raise RayquantError(f"{work} holds a job's output, so it cannot be the work directory.")
     return destination, work
+
+
+def stored_identity(*folders: Folder | None) -> Identity | None:
+    return next(filter(None, (Identity.stored_in(folder) for folder in folders if folder)), None)
+
+
+def revision_for(model: str | os.PathLike[str], settings: Settings, stored: Identity | None) -> str | None:
+    """A job stays at the commit that it began with, unless another revision is asked for."""
+    if stored and stored.hub_commit and is_hub_id(model) and settings.revision in (None, stored.revision):
+        return stored.hub_commit
+    return settings.revision
 
 
 def downloads(settings: ClusterSettings) -> bool:
@@ -60,15 +79,19 @@ class Request:
         check_data(settings)
         destination, work = folders_for(model, out, settings)
         trace = TraceFile.at(settings.trace, (Folder.at(model), destination, work)) if settings.trace else None
-        source = Source.open(model, downloads(settings), settings.trust_remote_code)
+        stored = stored_identity(destination, work)
+        revision = revision_for(model, settings, stored)
+        source = Source.open(model, downloads(settings), settings.trust_remote_code, revision)
         identity = Identity(
             settings=settings.model_dump(mode="json", include=set(ResultSettings.model_fields)),
             source=source.fingerprints,
+            source_samples=source.files.content_samples(),
+            revision=settings.revision,
         )
         for folder in (destination, work):
             identity.check_may_use(folder)
-        (directory := WorkDirectory(work)).check_versions()
-        stored = Identity.stored_in(destination) or Identity.stored_in(work)
+        directory = WorkDirectory(work, source.files.check_unchanged)
+        directory.check_versions()
         if stored and "engine" not in stored.settings:
             # A job from before this setting provided for no engine, and must keep the modules that it began with.
             settings = settings.model_copy(update={"engine": ("rayquant",)})
@@ -76,4 +99,4 @@ class Request:
 
     @property
     def is_finished(self) -> bool:
-        return self.out.has(JOB_FILE) and self.out.has("config.json")
+        return self.out.has(JOB_FILE) and is_finished(self.out)

@@ -1,47 +1,76 @@
 """The weight files of an output. They are written as a stream, so no more than a few tensors are in memory."""
 
-import json
+import hashlib
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from threading import Event
 from typing import Any, NamedTuple, Self
 
 import torch
-from pyarrow import NativeFile
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.checkpoint import torch_dtype
-from rayquant.formats.tensor_files import COPY_BYTES, INDEX_FILE, Entry, Shaped, encode_header
-from rayquant.pipeline.source import Source
-from rayquant.storage import PARTIAL_SUFFIX, Folder
+from rayquant.formats.json_files import encode_json
+from rayquant.formats.tensor_files import COPY_BYTES, INDEX_FILE, DamagedPart, Entry, Shaped, encode_header
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, shard_name
 
-_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-_WIDEST_BYTES, _WRITERS = 8, 4
+_WIDEST_BYTES = 8
+_WRITERS = 4
 
 
 class Pending(NamedTuple):
     """A tensor whose bytes are made only when its turn comes."""
 
     spec: Shaped
-    chunks: Callable[[], Iterable[object]]
+    chunks: Callable[[], Iterable[Any]]
+    origin: str | None = None
+    """Within one job, equal only for the same bytes. None if that cannot be told."""
+
+
+class Weights(NamedTuple):
+    """What a `ShardWriter` has written."""
+
+    total_bytes: int
+    adapter_rank: int
+    descriptions: dict[str, bytes]
+    """The index, and the adapter's config, which are yet to be written."""
 
 
 def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
     """With `is_checked`, for a tensor that nobody else has looked at, NaN is refused."""
     dtype = torch_dtype(entry)
+    may_be_nan = is_checked and dtype.is_floating_point and entry.item_bytes > 1
 
     def chunks() -> Iterator[bytearray]:
+        crc32 = 0
+        has_nan = False
         for start in range(0, entry.nbytes, COPY_BYTES):
             chunk = bytearray(min(COPY_BYTES, entry.nbytes - start))
-            entry.folder.read_into(entry.file, entry.offset + start, chunk)
-            is_float = dtype.is_floating_point and entry.item_bytes > 1
-            if is_checked and is_float and torch.frombuffer(chunk, dtype=dtype).amax().isnan():
-                raise RayquantError(f"The tensor {key} holds NaN values.")
+            _read_chunk(entry, start, chunk)
+            if entry.crc32 is not None:
+                crc32 = zlib.crc32(chunk, crc32)
+            has_nan |= may_be_nan and bool(torch.frombuffer(chunk, dtype=dtype).amax().isnan())
             yield chunk
+        if entry.crc32 not in (None, crc32):
+            raise DamagedPart(entry.folder / entry.file)
+        if has_nan:
+            raise RayquantError(f"The tensor {key} holds NaN values.")
 
-    return Pending(entry, chunks)
+    origin = f"{entry.file} at {entry.offset}" if entry.crc32 is None else f"CRC {entry.crc32}"
+    return Pending(entry, chunks, origin)
+
+
+def _read_chunk(entry: Entry, start: int, chunk: bytearray) -> None:
+    try:
+        entry.folder.read_into(entry.file, entry.offset + start, chunk)
+    except (FileNotFoundError, RayquantError):
+        if entry.crc32 is None:
+            raise
+        raise DamagedPart(entry.folder / entry.file) from None
 
 
 def as_bytes(tensor: torch.Tensor) -> object:
@@ -58,18 +87,19 @@ def cut_shards(module_bytes: Mapping[str, int], shard_bytes: int) -> dict[str, l
             room = shard_bytes
         shards[-1].append(module)
         room -= module_bytes[module]
-    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": one for number, one in enumerate(shards, start=1)}
+    return {shard_name(number, len(shards)): modules for number, modules in enumerate(shards, start=1)}
 
 
 class ShardWriter:
     """Writes several files at once. Leaving its context abandons those that are unfinished."""
 
-    def __init__(self, out: Folder) -> None:
-        self.out, self._threads, self._is_stopped = out, ThreadPoolExecutor(_WRITERS), Event()
+    def __init__(self, out: OutputFolder) -> None:
+        self.out = out
+        self._threads = ThreadPoolExecutor(_WRITERS)
+        self._is_stopped = Event()
         self._writes: dict[str, Future[dict[str, int]]] = {}
 
     def __enter__(self) -> Self:
-        remove_shards(self.out)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,59 +107,49 @@ class ShardWriter:
         self._threads.shutdown(cancel_futures=True)
 
     def start(self, name: str, tensors: Mapping[str, Pending]) -> None:
-        self._writes[name] = self._threads.submit(_write_shard, self.out, name, tensors, self._is_stopped)
+        self._writes[name] = self._threads.submit(self._write, name, tensors)
 
     def raise_failure(self) -> None:
         """Of any file so far."""
         for write in filter(Future.done, self._writes.values()):
             write.result()
 
-    def finish(self, source: Source, adapter_entries: Mapping[str, Entry]) -> None:
-        """Wait for the shards, and write their index, the adapter if there is one, and the source's side files."""
+    def finish(self, adapter_entries: Mapping[str, Entry]) -> Weights:
+        """Wait for the shards, and write the adapter if there are entries, named as leaves of their modules."""
         sizes = {name: write.result() for name, write in self._writes.items()}
         files = dict(sorted((key, name) for name, own in sizes.items() for key in own))
         total = sum(sum(own.values()) for own in sizes.values())
-        write_json(self.out, INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
-        _write_adapter(self.out / adapter.FOLDER, adapter_entries)
-        for name in source.side_files():
-            source.folder.copy(name, self.out)
+        descriptions = {INDEX_FILE: encode_json({"metadata": {"total_size": total}, "weight_map": files})}
 
+        downs = {key: entry for key, entry in adapter_entries.items() if key.endswith(adapter.DOWN)}
+        ranks = {key.rpartition(".")[0]: entry.shape[0] for key, entry in downs.items()}
+        if ranks:
+            in_order = sorted(adapter_entries.items())
+            tensors = {adapter.peft_key(key): copied(key, entry, is_checked=True) for key, entry in in_order}
+            total += sum(self._write(ADAPTER_WEIGHTS, tensors).values())
+            descriptions[ADAPTER_CONFIG] = encode_json(adapter.describe(ranks))
+        return Weights(total, max(ranks.values(), default=0), descriptions)
 
-def _write_shard(out: Folder, name: str, tensors: Mapping[str, Pending], is_stopped: Event) -> dict[str, int]:
-    """Returns each tensor's size."""
+    def _write(self, name: str, tensors: Mapping[str, Pending]) -> dict[str, int]:
+        """Returns each tensor's size."""
 
-    def place(key: str) -> int:
-        """Those that would misalign the next come last, widest first, so that every tensor is aligned without gaps."""
-        spec = tensors[key].spec
-        return _WIDEST_BYTES - spec.item_bytes if spec.nbytes % _WIDEST_BYTES else 0
+        def place(key: str) -> int:
+            """Those that would misalign the next come last, widest first, so that all are aligned without gaps."""
+            spec = tensors[key].spec
+            return _WIDEST_BYTES - spec.item_bytes if spec.nbytes % _WIDEST_BYTES else 0
 
-    specs = {key: tensors[key].spec for key in sorted(tensors, key=place)}
+        specs = {key: tensors[key].spec for key in sorted(tensors, key=place)}
+        header = encode_header(specs)
 
-    def fill(stream: NativeFile) -> None:
-        stream.write(encode_header(specs))
-        for key in specs:
-            for chunk in tensors[key].chunks():
-                if is_stopped.is_set():
-                    raise CancelledError
-                stream.write(chunk)
+        def chunks() -> Iterator[Any]:
+            yield header
+            for key in specs:
+                for chunk in tensors[key].chunks():
+                    if self._is_stopped.is_set():
+                        raise CancelledError
+                    yield chunk
 
-    out.create(name, fill)
-    return {key: spec.nbytes for key, spec in specs.items()}
-
-
-def _write_adapter(folder: Folder, entries: Mapping[str, Entry]) -> None:
-    """If there are any `entries`, which are named as leaves of their modules."""
-    if ranks := {key.rpartition(".")[0]: e.shape[0] for key, e in entries.items() if key.endswith(adapter.DOWN)}:
-        tensors = {adapter.peft_key(key): copied(key, entries[key], is_checked=True) for key in sorted(entries)}
-        _write_shard(folder, adapter.WEIGHTS_FILE, tensors, Event())
-        write_json(folder, adapter.CONFIG_FILE, adapter.describe(ranks))
-
-
-def remove_shards(out: Folder) -> None:
-    for name in out.names():
-        if name.endswith(PARTIAL_SUFFIX) or _SHARD_NAME.fullmatch(name) or name == adapter.FOLDER:
-            out.remove(name)
-
-
-def write_json(out: Folder, name: str, content: dict[str, Any]) -> None:
-    out.write(name, (json.dumps(content, indent=2) + "\n").encode())
+        origins = [tensors[key].origin for key in specs]
+        made_from = hashlib.sha256(header + repr(origins).encode()).hexdigest() if all(origins) else None
+        self.out.write_weights(name, chunks, made_from)
+        return {key: spec.nbytes for key, spec in specs.items()}

@@ -12,6 +12,11 @@ from rayquant.events import Event, Listener, Notice, TaskDone
 from rayquant.storage import Folder
 
 _MICROSECONDS = 10**6
+# Of a trace without tasks, and of one with some.
+_OUR_OPENINGS = (
+    b'{"displayTimeUnit": "ms", "traceEvents": []}',
+    b'{"displayTimeUnit": "ms", "traceEvents": [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": ',
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class TraceFile:
     def at(cls, location: str, model_folders: Iterable[Folder]) -> Self:
         """It names the nodes, so it is kept out of `model_folders`, whose files may be uploaded or removed."""
         file = Folder.at(location)
-        for holder in filter(file.is_within, model_folders):
+        if holder := next(filter(file.is_within, model_folders), None):
             raise RayquantError(
                 f"The trace cannot go into {holder}; give a file outside the model's and job's folders."
             )
@@ -33,15 +38,26 @@ class TraceFile:
             raise RayquantError(f"The trace cannot go to {file}, which is not a file.")
         if parent and not folder.service and (folder.is_file() or not folder.has("")):
             raise RayquantError(f"The trace cannot go to {file}, since there is no folder {folder}.")
-        return cls(folder, name)
+        trace = cls(folder, name)
+        trace._check_may_replace()
+        return trace
 
     def write(self, tasks: Sequence[TaskDone], began: float) -> None:
         content = {"displayTimeUnit": "ms", "traceEvents": list(_trace_events(tasks, began))}
         try:
+            self._check_may_replace()
             self.folder.write(self.name, json.dumps(content).encode(), durable=False)
         except OSError as error:
             file = self.folder / self.name
             raise RayquantError(f"The trace {file} cannot be written ({first_line(error)}).") from None
+
+    def _check_may_replace(self) -> None:
+        if not self.folder.has(self.name):
+            return
+        with self.folder.open(self.name) as file:
+            opening = file.read(max(map(len, _OUR_OPENINGS)))
+        if opening and not opening.startswith(_OUR_OPENINGS):
+            raise RayquantError(f"The trace would overwrite {self.folder / self.name}, which rayquant did not write.")
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 """Every file that a job reads or writes goes through a `Folder`: local, mounted, in a bucket or on the hub."""
 
-from rayquant.storage.folder import PARTIAL_SUFFIX, Folder
+from rayquant.storage.folder import Folder, final_name
 
-__all__ = ["PARTIAL_SUFFIX", "Folder"]
+__all__ = ["Folder", "final_name"]

@@ -70,6 +70,8 @@ def bucket_service(scheme: str, authority: str, query: str) -> Service:
             options.setdefault(option, value)
     if scheme == "s3" and "endpoint_override" in options:
         options.setdefault("region", "us-east-1")  # or else pyarrow asks Amazon where the bucket is
+    if scheme == "gs":
+        options.setdefault("retry_limit_seconds", "15")  # or else each of our own tries takes up to 15 minutes
     service = Service(scheme, bucket, urlencode(options))
     if login:
         _logins[service] = login

@@ -1,21 +1,25 @@
 import errno
 import os
+import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tenacity
-from pyarrow import NativeFile, fs
+from pyarrow import BufferOutputStream, NativeFile, fs
 
 from rayquant.errors import RayquantError
 from rayquant.storage.filesystems import BUCKET_SCHEMES, HUB_SCHEME, Service, bucket_service, filesystem
 
-PARTIAL_SUFFIX = ".partial"
+Fill = Callable[[NativeFile], object]
+_PARTIAL_NAME = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
+_REMOVERS = 16
 _LASTING_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
 
 
@@ -37,6 +41,12 @@ patiently = tenacity.retry(
     wait=tenacity.wait_exponential(multiplier=0.5),
     reraise=True,
 )
+
+
+def final_name(name: str) -> str:
+    """What a file that `Folder.create` left unfinished was to be called. Any other name is given back."""
+    partial = _PARTIAL_NAME.fullmatch(name)
+    return partial[1] if partial else name
 
 
 @dataclass(frozen=True)
@@ -86,15 +96,22 @@ class Folder:
 
     @patiently
     def listing(self, recursive: bool = False) -> list[fs.FileInfo]:
+        """Folders may be missing from it: a bucket need not have an object for them."""
+        if recursive and not self.service:
+            # Unlike pyarrow, this follows no link to a folder, and passes over one such as lost+found that is closed.
+            paths = [f"{parent}/{name}" for parent, _, names in os.walk(self.path) for name in names]
+            return list(self._system.get_file_info(paths))
         return list(self._system.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)))
 
     def names(self) -> list[str]:
         """The files and folders directly inside."""
-        return sorted(info.base_name for info in self.listing())
+        # pyarrow lists no folders on GCS, so there they are known only by what lies in them.
+        is_gcs = bool(self.service and self.service.scheme == "gs")
+        return sorted({self._name_of(info).partition("/")[0] for info in self.listing(recursive=is_gcs)})
 
     def files(self) -> list[str]:
         """Every file at any depth, by its path from here."""
-        return sorted(info.path.removeprefix(f"{self.path}/") for info in self.listing(recursive=True) if info.is_file)
+        return sorted(self._name_of(info) for info in self.listing(recursive=True) if info.is_file)
 
     def free_bytes(self) -> int | None:
         """None for a bucket."""
@@ -116,31 +133,23 @@ class Folder:
             if len(buffer) and file.readinto(buffer) != len(buffer):
                 raise RayquantError(f"{self / name} is truncated.")
 
-    @patiently
-    def create(self, name: str, fill: Callable[[NativeFile], object], *, durable: bool = True) -> None:
-        """Write a file that is left whole or not at all. Files checked by hash need not be `durable`."""
-        # An object appears when its stream closes, and renaming it would copy it.
-        path = self._path_of(name)
-        partial = path if self.service else f"{path}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
-        try:
-            if not self.service:
-                self._system.create_dir(path.rpartition("/")[0])
-            with self._system.open_output_stream(partial, compression=None) as stream:
-                fill(stream)
-            if not self.service:
-                if durable:
-                    with Path(partial).open("rb") as written:
-                        os.fsync(written)
-                self._system.move(partial, path)
-        except BaseException as error:
-            with suppress(OSError):
-                self._system.delete_file(partial)
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise RayquantError(f"the disk that holds {self} is full.") from error
-            raise
+    def create(self, name: str, fill: Fill, *, durable: bool = True) -> None:
+        """Write a file whole, or leave what was there. Files checked by hash need not be `durable`."""
+        if not self.service:
+            self._create_locally(name, fill, durable)
+        elif self.has(name):
+            # An upload cannot be called off, so one that replaces an object begins only when all its bytes are there.
+            buffer = BufferOutputStream()
+            fill(buffer)
+            self._upload(name, buffer.getvalue())
+        else:
+            self._stream_new_object(name, fill)
 
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
-        self.create(name, lambda stream: stream.write(content), durable=durable)
+        if self.service:
+            self._upload(name, content)
+        else:
+            self.create(name, lambda stream: stream.write(content), durable=durable)
 
     def copy(self, name: str, destination: "Folder") -> None:
         def fill(stream: NativeFile) -> None:
@@ -161,17 +170,75 @@ class Folder:
             yield scratch
 
     @patiently
-    def remove(self, name: str = "") -> None:
-        """Delete a file or folder inside, or with no name this folder, if it is there."""
-        path, kind = self._path_of(name), self._system.get_file_info(self._path_of(name)).type
-        # A bucket itself is never ours to delete.
-        if kind != fs.FileType.NotFound and "/" in path:
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there. Nothing here deletes a folder with what is in it."""
+        path = self._path_of(name)
+        if self._system.get_file_info(path).is_file:
             with suppress(FileNotFoundError):
-                (self._system.delete_file if kind == fs.FileType.File else self._system.delete_dir)(path)
+                self._system.delete_file(path)
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_REMOVERS) as threads:
+            list(threads.map(self.remove, names))
+
+    def remove_if_empty(self) -> None:
+        """Tidying only: a mount point, or a folder whose parent is closed to us, stays."""
+        with suppress(OSError):
+            if not self.service:
+                Path(self.path).rmdir()
+            # On S3, pyarrow leaves a marker for the folder of a file that it deletes. The bucket itself is never ours.
+            elif self.service.scheme == "s3" and "/" in self.path and not self.listing(recursive=True):
+                self._system.delete_dir(self.path)
+
+    @patiently
+    def _create_locally(self, name: str, fill: Fill, durable: bool) -> None:
+        path = self._path_of(name)
+        partial = f"{path}.{secrets.token_hex(4)}.partial"
+        try:
+            self._system.create_dir(path.rpartition("/")[0])
+            with self._system.open_output_stream(partial, compression=None) as stream:
+                fill(stream)
+            if durable:
+                with Path(partial).open("rb") as written:
+                    os.fsync(written)
+            self._system.move(partial, path)
+        except BaseException as error:
+            with suppress(OSError):
+                self._system.delete_file(partial)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RayquantError(f"the disk that holds {self} is full.") from error
+            raise
+
+    @patiently
+    def _upload(self, name: str, content: object) -> None:
+        """An upload that fails leaves the old object as it was."""
+
+        def upload() -> None:
+            with self._system.open_output_stream(self._path_of(name), compression=None) as stream:
+                stream.write(content)
+
+        # Ctrl-C reaches only the main thread, where it would close the stream while that is still empty.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(upload).result()
+
+    @patiently
+    def _stream_new_object(self, name: str, fill: Fill) -> None:
+        """Closing the stream publishes what it has got so far, so after a failure that is deleted."""
+        path = self._path_of(name)
+        try:
+            with self._system.open_output_stream(path, compression=None) as stream:
+                fill(stream)
+        except BaseException:
+            with suppress(OSError):
+                self._system.delete_file(path)
+            raise
 
     @property
     def _system(self) -> fs.FileSystem:
         return filesystem(self.service)
+
+    def _name_of(self, info: fs.FileInfo) -> str:
+        return str(info.path).removeprefix(f"{self.path.rstrip('/')}/")
 
     def _path_of(self, name: str) -> str:
         if name.startswith("/") or ".." in name.split("/"):

@@ -1,0 +1,41 @@
+"""The first and the last step of writing an output, which `quantize` and `export` share."""
+
+from collections.abc import Iterable, Mapping
+
+from rayquant.formats.tensor_files import INDEX_FILE, read_header, read_model_headers
+from rayquant.pipeline.documents import DOCUMENT_FILES
+from rayquant.pipeline.output import version_1
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rayquant.pipeline.output.record import Record
+from rayquant.pipeline.source import Source
+from rayquant.storage import Folder
+
+
+def open_output(folder: Folder, source: Source, has_adapter: bool) -> OutputFolder:
+    """With the folder's lease held. Files that are in the way are refused now, and not after hours of work."""
+    record = Record.stored_in(folder)
+    if not record:
+        record = version_1.inferred_record(folder, source, has_adapter)
+        record.store(folder)
+    out = OutputFolder(folder, record)
+    adapter_files = (ADAPTER_WEIGHTS, ADAPTER_CONFIG) if has_adapter else ()
+    copies = dict.fromkeys(source.files.side_files.sizes, source.folder)
+    out.check_room_for(("config.json", INDEX_FILE, *DOCUMENT_FILES, *adapter_files), copies)
+    return out
+
+
+def finish_output(
+    out: OutputFolder, source: Source, files: Mapping[str, bytes], config: bytes, also_recorded: Iterable[str] = ()
+) -> None:
+    """Once the weights are written: the source's side files, these `files`, and the config."""
+    side_files = source.files.read_side_files()
+    source.files.check_unchanged()
+    out.finish({**side_files, **files}, config, also_recorded)
+
+
+def weight_bytes(out: Folder, has_adapter: bool) -> int:
+    entries = read_model_headers(out, INDEX_FILE)
+    if has_adapter and out.has(ADAPTER_WEIGHTS):
+        entries |= read_header(out, ADAPTER_WEIGHTS)
+    return sum(entry.nbytes for entry in entries.values())
