@@ -7,7 +7,7 @@ import pytest
 from calibration_data import BOS, EOS, SOURCES, read, saved, tokenizer
 
 from rayquant import RayquantError
-from rayquant.calibration import documents, source_rows
+from rayquant.calibration import documents, encoding, source_rows
 from rayquant.calibration.rows import Sampling, Vocabulary, digest, read_rows
 from rayquant.pipeline.sizing import cut_shards
 
@@ -116,6 +116,39 @@ def test_text_is_encoded_in_batches():
     calls = []
     rows = read(repeat("3 4"), samples=1000, tokenizer=lambda: calls.append(1) or tokenizer())
     assert (len(rows), len(calls)) == (1000, 4)
+
+
+@pytest.mark.parametrize("sampling", [{"seq_len": 7}, {"seq_len": 7, "pack": True}, {"seq_len": 7, "samples": 2}])
+def test_a_long_text_gives_the_same_rows_in_pieces(monkeypatch, sampling):
+    texts = ["3", " ".join(str(number * number % 89) for number in range(300)), "4"]
+    whole = read(iter(texts), **sampling)
+    monkeypatch.setattr(encoding, "LONG_CHARACTERS", 50)
+    monkeypatch.setattr(encoding, "FIRST_CHARACTERS", 20)
+    monkeypatch.setattr(encoding, "UNSETTLED_TOKENS", 2)
+    monkeypatch.setattr(source_rows, "_LIKELY_CHARACTERS_PER_TOKEN", 0)
+    assert read(iter(texts), **sampling) == whole
+
+
+def test_a_long_text_is_encoded_only_as_far_as_it_is_used():
+    lengths = []
+
+    def measuring(texts, **how):
+        lengths.extend(map(len, texts))
+        return tokenizer()(texts, **how)
+
+    assert read([{"text": "3 " * 5_000_000}], samples=2, seq_len=3, tokenizer=lambda: measuring) == [
+        [BOS, 3, 3],
+        [3] * 3,
+    ]
+    assert sum(lengths) < 100_000
+
+
+def test_only_reading_text_advises_ids_where_there_is_no_tokenizer():
+    with pytest.raises(RayquantError, match=r"no tokenizer\. Without it, only rows of input_ids"):
+        read([{"text": "3"}], tokenizer=no_tokenizer)
+    with pytest.raises(RayquantError) as refusal:
+        read([[3], [4]], pack=True, tokenizer=no_tokenizer)
+    assert "input_ids" not in str(refusal.value)
 
 
 def test_rows_past_those_needed_cannot_fail_a_job(tmp_path):

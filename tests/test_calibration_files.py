@@ -9,7 +9,7 @@ import pytest
 from calibration_data import ASSISTANT, BOS, EOS, USER, read, saved, stored
 
 from rayquant import RayquantError
-from rayquant.calibration import csv_records, data_file, json_records, locating
+from rayquant.calibration import data_file, json_records, locating
 from rayquant.calibration.data_file import DataFile
 from rayquant.calibration.records import file_records
 
@@ -44,6 +44,8 @@ def test_every_format_may_be_compressed(tmp_path, codec):
         ("wrapped.json", json.dumps({"version": 1, "data": TEXTS})),
         ("excel.CSV", '\ufeff\r\n \r\nID, Text \r\n1,"3 4\r\n5"\r\n\r\n,\r\n  \r\n2,6'),
         ("semicolons.csv", '"id, new";text\n1,5;3 4 5\n2;6\n'),
+        ("titled.csv", "Report,\n\nid,text\n1,3 4 5\n2,6\n"),
+        ("declared.csv", "sep=;\nid;text\n1;3 4 5\n2;6\n"),
         ("pandas.csv", ",text\n0,3 4 5\n1,6\n"),
         ("mac.csv", 'text\r"3 4\r5"\r\r6\r'),
     ],
@@ -62,7 +64,6 @@ def test_one_column_needs_no_quotes(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 7, 50])
 def test_rows_survive_any_cut_between_blocks(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(csv_records, "_FIRST_CHARACTERS", size)
     monkeypatch.setattr(json_records, "_BLOCK_CHARACTERS", size)
     rows = [{"text": '3\n"\n' * (n % 5) + str(n), "note": "a,\nb"} for n in range(3, 60)]
     spaced = "\n" * 3 + stored("a.csv", rows).decode().replace('b"\r\n', 'b"\r\n \r\n')
@@ -131,7 +132,8 @@ def test_a_folder_of_texts_is_one_text(tmp_path):
         ("a.csv", 'text,id\n3,1\n"4,2\n', "row 3, opens a quote that is never closed"),
         ("a.csv", b"text\n3\ncaf\xe9", "line 3, is not UTF-8"),
         ("a.csv", "input_ids\n[3 4]", "row 2, has a string as its input_ids that is not a list in JSON"),
-        ("a.csv", "Report\nid,text\n1,3\n", "row 1, which is taken for the header, has no text"),
+        ("a.csv", "id,kind,body\n1,text,3\n", "row 1, which is taken for the header, has no text"),
+        ("a.csv", "body\n3\n4\n", r"row 1, which is taken for the header, has no text, .* only \['body'\]"),
         ("a.csv", "text\n", "holds no tokens"),
         ("a.csv", "\n \n", "holds no tokens"),
         ("a.csv", "text" + "," * 5000, "limit of 4,096 columns"),
@@ -147,6 +149,34 @@ def test_bad_data_is_named(tmp_path, name, content, message):
         read(saved(tmp_path / name, content))
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "3 " * 60, "line 1, is longer than the limit of 100 characters"),
+        ("a.csv", "text\n" + "3 " * 60, "line 2, is longer than the limit"),
+        ("a.csv", 'text\n3\n"' + "3\n" * 60, "line 52, is longer than the limit"),
+        ("a.txt", "3 " * 60, "More than the limit of 100 characters would be read"),
+    ],
+    ids=["header", "row", "open quote", "text"],
+)
+def test_a_row_or_text_past_the_limit_is_refused(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(data_file, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(data_file, "MAX_TEXT_CHARACTERS", 100)
+    assert len(read(saved(tmp_path / "short rows.csv", "text\n" + "3\n" * 120))) == 120
+    with pytest.raises(RayquantError, match=message):
+        read(saved(tmp_path / name, content), samples=10**9)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_format_holds_instructions_and_completions(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    alpaca = [{"Instruction": "3", "input": "4", "output": "5"}, {"Instruction": "6", "input": "", "output": "7"}]
+    assert read(saved(path, alpaca)) == [[BOS, USER, 3, 4, ASSISTANT, 5, EOS], [BOS, USER, 6, ASSISTANT, 7, EOS]]
+    assert read(saved(path, [{"prompt": "3", "completion": " 4"}])) == [[BOS, 3, 4]]
+    turns = {"prompt": [{"role": "user", "content": "3"}], "completion": [{"role": "assistant", "content": "4"}]}
+    assert read(saved(path, [turns])) == [[BOS, USER, 3, ASSISTANT, 4, EOS]]
+
+
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.xz", "a.parquet.zst"])
 def test_a_cut_download_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(stored(name, TEXTS)[:-30])
@@ -157,16 +187,14 @@ def test_a_cut_download_is_named(tmp_path, name):
 @pytest.mark.parametrize(
     ("module", "limit", "name", "message"),
     [
-        (json_records, "MAX_ROW_CHARACTERS", "a.jsonl", "line 1, is longer than the limit"),
+        (data_file, "MAX_ROW_CHARACTERS", "a.jsonl", "line 1, is longer than the limit"),
         (json_records, "MAX_ROW_CHARACTERS", "a.json", "past the limit"),
-        (csv_records, "MAX_CHARACTERS", "a.csv", "too few rows in the 10 characters"),
         (data_file, "MAX_UNPACKED_BYTES", "a.parquet.gz", "unpacks to more than the limit"),
         (locating, "MAX_FOLDER_FILES", "a.jsonl", "limit of 10 files"),
     ],
 )
 def test_limits_are_enforced(tmp_path, monkeypatch, module, limit, name, message):
     monkeypatch.setattr(module, limit, 10)
-    monkeypatch.setattr(csv_records, "_FIRST_CHARACTERS", 10)
     for copy in range(11):
         saved(tmp_path / f"{copy}{name}", TEXTS * 3)
     with pytest.raises(RayquantError, match=message):

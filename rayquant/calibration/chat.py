@@ -1,67 +1,127 @@
-"""Conversations, from the OpenAI and ShareGPT spellings to the text of the model's chat template."""
+"""Conversations, from the OpenAI, ShareGPT and Alpaca layouts to one list of messages."""
 
 import json
-import re
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import datetime
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayquant.calibration import fields
-from rayquant.errors import RayquantError, first_line
 
 Message = dict[str, Any]
 
-_ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value")
+WRITTEN_CALL = "function_call"
+"""ShareGPT's role for a turn whose text is a tool call in JSON, and the key of a call in OpenAI's older layout."""
+CALL_PART = "tool_use"
+"""The type of a part of content that is a tool call, in Anthropic's layout."""
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
-_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_TEMPLATE_DATE = datetime(2025, 1, 1)
+_PART_TEXT_KEYS = ("text", "thinking", "reasoning", "content")
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
+# LLaVA's data marks the place of each image with this.
+_IMAGE_MARK = "<image>"
 
 
-def standard_messages(stored: Any, system: Any, place: str) -> list[Message]:
-    """`system` is the prompt that ShareGPT data may keep in a field of its own."""
+class UnusableChat(Exception):
+    """Its message goes on from the row's place, as in 'has messages that are not a list'."""
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    """Their content is as it was stored: text, a list of parts, null or absent."""
+    tools: Any = None
+    media: int = 0
+    """How many images, sounds and other files the row had. They are not in the messages."""
+    may_be_text: bool = False
+    """For an instruction and its answer, which a model without a chat template gets as plain text."""
+
+    @property
+    def texts(self) -> list[str]:
+        return ["\n".join(texts_of(message.get("content"))) for message in self.messages]
+
+
+def chat_of(stored: Any, companions: Mapping[str, Any]) -> Chat:
+    """`companions` are the row's other fields, such as the system prompt that ShareGPT keeps apart."""
     if not isinstance(stored, list):
-        raise RayquantError(f"{place} has messages that are not a list.")
-    messages = [_message(item, f"{place} message {number},") for number, item in enumerate(stored, start=1)]
+        raise UnusableChat("has messages that are not a list")
+    messages = [_message(from_json(item), number) for number, item in enumerate(stored, start=1)]
+    system = companions.get(fields.SYSTEM)
     if messages and isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    return messages
+
+    chat = Chat([_without_media(message) for message in messages], _tools(companions.get(fields.TOOLS)))
+    # A row may count the same image in several ways.
+    in_messages = sum(_media_count(message) + len(_media_parts(message)) for message in messages)
+    marks = sum(text.count(_IMAGE_MARK) for text in chat.texts)
+    return chat._replace(media=max(in_messages, marks, _media_count(companions)))
 
 
-def rendered(messages: list[Message], tools: Any, tokenizer: Any, place: str) -> str:
-    if not tokenizer.chat_template:
-        raise RayquantError(f"{place} has chat messages, and the model has no chat template; give text instead.")
+def without_nested_nulls(chat: Chat) -> Chat:
+    """A table gives each call's arguments, each part and each tool the keys of all others, as nulls."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: pruned(member) for key, member in value.items() if member is not None}
+        return list(map(pruned, value)) if isinstance(value, list) else value
+
+    messages = [{key: pruned(value) for key, value in message.items()} for message in chat.messages]
+    return chat._replace(messages=messages, tools=pruned(chat.tools))
+
+
+def texts_of(content: Any) -> list[str]:
+    """The text of each part that has any."""
+    if isinstance(content, Mapping):
+        return next((texts_of(content[key]) for key in _PART_TEXT_KEYS if content.get(key) is not None), [])
+    if isinstance(content, list):
+        return [text for part in content for text in texts_of(part)]
+    return [content] if isinstance(content, str) else []
+
+
+def type_of(part: Any) -> str:
+    """Of a part of a message's content."""
+    if not isinstance(part, Mapping):
+        return "text"
+    return str(part.get("type") or next(iter(part), ""))
+
+
+def from_json(value: Any) -> Any:
+    """What a string holds if it is JSON, as tables store objects of mixed shapes. Any other value is unchanged."""
     try:
-        template = _without_clock(tokenizer.get_chat_template(tools=tools))
-        text: str = tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
-    # A template is a program, which may raise anything.
-    except Exception as error:
-        raise RayquantError(f"{place} is refused by the model's chat template ({first_line(error)}).") from None
-    return text
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
-@cache
-def _without_clock(template: str) -> str:
-    """Some templates write today's date, and a job that resumes tomorrow must find the same rows."""
-    return _CLOCK_CALL.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
-
-
-def _message(stored: Any, place: str) -> Message:
+def _message(stored: Any, number: int) -> Message:
+    fault = f"message {number}, is not an object with a role and content, or with from and value"
+    if not isinstance(stored, Mapping):
+        raise UnusableChat(fault)
     # A table gives every message all the keys of any, and templates test whether a key is there.
-    message = {key: value for key, value in stored.items() if value is not None} if isinstance(stored, Mapping) else {}
-    role, content = _popped(message, _ROLE_KEYS), _popped(message, _CONTENT_KEYS)
-    calls = message.pop("tool_calls", None)
-    if not isinstance(role, str) or (content is None and not calls):
-        raise RayquantError(f"{place} is not an object with a role and content, or with from and value.")
-    if calls:
-        message["tool_calls"] = list(map(_tool_call, calls)) if isinstance(calls, list) else calls
+    message = {key: value for key, value in stored.items() if value is not None}
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    role = _popped(message, _ROLE_KEYS)
+    content = _popped(message, _CONTENT_KEYS)
+    if content is not None and not isinstance(content, str | list):
+        raise UnusableChat(f"message {number}, has content that is not text")
+    if fields.matching(stored, _CONTENT_KEYS):
+        message = {"content": content, **message}
+    if not isinstance(role, str) or not (message.keys() & {"content", "tool_calls", WRITTEN_CALL, *fields.REASONING}):
+        raise UnusableChat(fault)
     role = fields.folded(role)
-    return {"role": _ROLES.get(role, role), "content": _text("" if content is None else content, place), **message}
+    return {"role": _ROLES.get(role, role), **message}
+
+
+def _tools(stored: Any) -> Any:
+    tools = from_json(stored.strip() if isinstance(stored, str) else stored)
+    if not tools:
+        return None
+    if isinstance(tools, str):
+        raise UnusableChat("has a string as its tools that is not a list in JSON")
+    return list(map(from_json, tools)) if isinstance(tools, list) else tools
 
 
 def _popped(message: Message, keys: tuple[str, ...]) -> Any:
@@ -69,16 +129,22 @@ def _popped(message: Message, keys: tuple[str, ...]) -> Any:
     return message.pop(spellings[0]) if spellings else None
 
 
-def _text(content: Any, place: str) -> str:
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise RayquantError(f"{place} has content that is not text.")
-    return "\n".join(map(str, texts))
+def _is_media(part: Any) -> bool:
+    return any(word in type_of(part) for word in _MEDIA_WORDS) and not texts_of(part)
 
 
-def _tool_call(call: Any) -> Any:
-    """OpenAI stores a call's arguments as JSON text, which templates would quote a second time."""
-    with suppress(TypeError, KeyError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-    return call
+def _media_parts(message: Message) -> list[Any]:
+    content = message.get("content")
+    return list(filter(_is_media, content)) if isinstance(content, list) else []
+
+
+def _media_count(holder: Mapping[str, Any]) -> int:
+    values = [holder[name] for name in fields.MEDIA if holder.get(name) is not None]
+    return sum(len(value) if isinstance(value, list) else 1 for value in values)
+
+
+def _without_media(message: Message) -> Message:
+    """Only text is calibrated on, and a template would write placeholders that nothing fills."""
+    if not _media_parts(message):
+        return message
+    return message | {"content": [part for part in message["content"] if not _is_media(part)]}

@@ -15,6 +15,8 @@ from rayquant.errors import RayquantError, first_line
 
 BLOCK_BYTES = 1 << 20
 MAX_UNPACKED_BYTES = 8 << 30
+MAX_ROW_CHARACTERS = 64 << 20
+MAX_TEXT_CHARACTERS = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ class DataFile:
         with self.stream() as stream:
             yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
+    def numbered_lines(self, text: TextIO) -> Iterator[tuple[int, str]]:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+            self.check_row_size(len(line), number)
+            self.check_utf8(line, number)
+            yield number, line
+
+    def check_row_size(self, characters: int, line_number: int) -> None:
+        if characters > MAX_ROW_CHARACTERS:
+            raise RayquantError(
+                f"{self.name}, line {line_number}, is longer than the limit of {MAX_ROW_CHARACTERS:,} characters "
+                "for a row."
+            )
+
     def check_utf8(self, text: str, first_line_number: int = 1) -> None:
         try:
             text.encode()
@@ -76,6 +91,11 @@ class DataFile:
 
     def read_text(self, characters: int) -> str:
         with self.text() as file:
-            text = file.read(characters)
+            text = file.read(min(characters, MAX_TEXT_CHARACTERS + 1))
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise RayquantError(
+                f"More than the limit of {MAX_TEXT_CHARACTERS:,} characters would be read of {self.name}; "
+                "ask for fewer tokens, or give the text as rows."
+            )
         self.check_utf8(text)
         return text

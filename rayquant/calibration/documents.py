@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from rayquant.calibration import fields
-from rayquant.calibration.chat import Message, standard_messages
+from rayquant.calibration.chat import Chat, UnusableChat, chat_of, without_nested_nulls
+from rayquant.calibration.exchanges import exchange_of
 from rayquant.calibration.vocabulary import Row, Vocabulary
 from rayquant.errors import RayquantError
 
@@ -20,30 +21,49 @@ class Record(NamedTuple):
     place: str
     """The subject of an error's sentence, such as 'data.csv, row 3,'."""
     value: Any
+    is_from_table: bool = False
 
 
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: Any
+Content = Row | str | Chat | UnusableChat
 
 
 class Document(NamedTuple):
     place: str
-    content: Row | str | Chat
+    content: Content
 
     @property
     def characters(self) -> int:
         """Roughly, which is enough to bound a batch."""
+        if isinstance(self.content, UnusableChat):
+            return 0
         if isinstance(self.content, Chat):
-            return sum(len(message["content"]) for message in self.content.messages)
+            return sum(map(len, self.content.texts))
         return len(self.content) * (1 if isinstance(self.content, str) else _CHARACTERS_PER_TOKEN)
 
 
-def documents_of(records: Iterable[Record], column: str | None, vocabulary: Vocabulary) -> Iterator[Document]:
-    """Blank rows are left out."""
+class _Sized(Protocol):
+    @property
+    def characters(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=_Sized)
+
+
+def documents_of(
+    records: Iterable[Record], column: str | None, vocabulary: Vocabulary, keep_nulls: bool = False
+) -> Iterator[Document]:
+    """Blank rows are left out. With `keep_nulls`, a table's chats keep the null fields that other rows gave them."""
     blank_rows = 0
-    for place, value in records:
-        content = _content(value, column, vocabulary, place)
+    for place, value, is_from_table in records:
+        content: Content | None
+        try:
+            content = _content(value, column, vocabulary, place)
+            if isinstance(content, Chat) and is_from_table and not keep_nulls:
+                content = without_nested_nulls(content)
+        except UnusableChat as fault:
+            content = fault
+        except RecursionError:
+            raise RayquantError(f"{place} is nested too deeply.") from None
         blank_rows = blank_rows + 1 if content is None else 0
         if content is not None:
             yield Document(place, content)
@@ -52,18 +72,19 @@ def documents_of(records: Iterable[Record], column: str | None, vocabulary: Voca
 
 
 def batched(
-    documents: Iterable[Document], most_rows: int, most_characters: int, defer_errors: bool = False
-) -> Iterator[list[Document]]:
+    items: Iterable[Item], most_rows: int, most_characters: int, defer_errors: bool = False
+) -> Iterator[list[Item]]:
     """With `defer_errors` a bad row fails only once those before it are used up, so reading ahead fails no job."""
-    batch: list[Document] = []
+    batch: list[Item] = []
     characters = 0
     try:
-        for document in documents:
-            batch.append(document)
-            characters += document.characters
+        for item in items:
+            batch.append(item)
+            characters += item.characters
             if len(batch) >= most_rows or characters >= most_characters:
                 yield batch
-                batch, characters = [], 0
+                batch = []
+                characters = 0
     except RayquantError:
         if batch and defer_errors:
             yield batch
@@ -72,13 +93,21 @@ def batched(
         yield batch
 
 
-def _content(row: Any, column: str | None, vocabulary: Vocabulary, place: str) -> Row | str | Chat | None:
-    name, value, companions = "", row, {}
-    if isinstance(row, Mapping):
-        keys = fields.content_fields(row.keys(), column, place)
-        key = next((key for key in keys if row[key] is not None), keys[0])
-        name, value = fields.folded(key), row[key]
-        companions = {wanted: row[found] for wanted, found in fields.matching(row.keys(), fields.COMPANIONS).items()}
+def _content(row: Any, column: str | None, vocabulary: Vocabulary, place: str) -> Content | None:
+    if not isinstance(row, Mapping):
+        return _field_content("", row, {}, vocabulary, place)
+    keys = fields.content_fields(row.keys(), column, place)
+    beside = fields.matching(row.keys(), (*fields.COMPANIONS, *fields.MEDIA))
+    companions = {name: _plain(row[key]) if name in fields.COMPANIONS else row[key] for name, key in beside.items()}
+    if fields.is_exchange(row.keys(), column):
+        return _unless_blank(exchange_of(companions | {fields.folded(key): _plain(row[key]) for key in keys}))
+    key = next((key for key in keys if row[key] is not None), keys[0])
+    return _field_content(fields.folded(key), row[key], companions, vocabulary, place)
+
+
+def _field_content(
+    name: str, value: Any, companions: Mapping[str, Any], vocabulary: Vocabulary, place: str
+) -> Content | None:
     value = _as_list(value, name, place) if name == fields.IDS or name in fields.CHATS else _plain(value)
     if value is None:
         return None
@@ -88,13 +117,16 @@ def _content(row: Any, column: str | None, vocabulary: Vocabulary, place: str) -
         ids = _without_padding(value, mask, place)
         return vocabulary.checked(ids, place) if ids else None
     if kind in fields.CHATS:
-        messages = standard_messages(value, companions.get(fields.SYSTEM), place)
-        tools = _as_list(companions.get(fields.TOOLS), fields.TOOLS, place)
-        return Chat(messages, tools or None) if messages else None
+        return _unless_blank(chat_of(value, companions))
     if not isinstance(value, str):
         wanted = "a string as its text" if name == fields.TEXT else "text, token ids or messages"
         raise RayquantError(f"{place} should have {wanted}, and has a value of the type {type(value).__name__}.")
-    return value if value.strip() else None
+    return _unless_blank(value)
+
+
+def _unless_blank(content: str | Chat) -> str | Chat | None:
+    is_blank = not content.messages if isinstance(content, Chat) else not content or content.isspace()
+    return None if is_blank else content
 
 
 def _kind_of(value: Any) -> str:

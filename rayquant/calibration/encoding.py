@@ -1,42 +1,115 @@
 """Documents to token ids, in batches that let the tokenizer use its threads."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from rayquant.calibration.chat import rendered
-from rayquant.calibration.documents import Chat, Document, batched
+from rayquant.calibration.chat import Chat, UnusableChat
+from rayquant.calibration.chat_template import rendered
+from rayquant.calibration.documents import Document, batched
+from rayquant.calibration.omissions import Omissions
 from rayquant.calibration.vocabulary import Row, Vocabulary
 from rayquant.errors import RayquantError
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 256 << 10
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 256 << 10
+# A tokenizer takes some hundred bytes for each character, so a longer text is encoded only as far as it is used.
+LONG_CHARACTERS = 256 << 10
+FIRST_CHARACTERS = 32 << 10
+# The last tokens of a text that is cut off may differ from those of the whole.
+UNSETTLED_TOKENS = 1024
 
 
 class Encoded(NamedTuple):
-    ids: Row
+    pieces: Iterable[Row]
+    """Its token ids. Only a long text has several pieces."""
     was_text: bool
 
 
-def encoded(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Encoded]:
-    for kind, run in groupby(documents, lambda document: type(document.content)):
-        if kind is np.ndarray:
-            yield from (Encoded(np.asarray(document.content), was_text=False) for document in run)
-            continue
-        as_text = (_as_text(document, vocabulary) for document in run)
-        for batch in batched(as_text, _BATCH_ROWS, _BATCH_CHARACTERS, defer_errors=True):
-            # A chat template writes its own special tokens, so the tokenizer's would be a second BOS.
-            texts, special_tokens = [str(document.content) for document in batch], kind is not Chat
-            for document, ids in zip(batch, vocabulary.encode(texts, special_tokens), strict=True):
-                yield Encoded(vocabulary.checked(ids, document.place), was_text=True)
+class _Text(NamedTuple):
+    place: str
+    text: str
+    is_chat: bool = False
+    media: int = 0
+    dropped_calls: int = 0
+    fault: str = ""
+    """Why it is skipped."""
+
+    @property
+    def characters(self) -> int:
+        return len(self.text)
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.text) > LONG_CHARACTERS
 
 
-def _as_text(document: Document, vocabulary: Vocabulary) -> Document:
-    place, content = document
-    text = rendered(*content, vocabulary.tokenizer(), place) if isinstance(content, Chat) else str(content)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RayquantError(f"{place} has half of a surrogate pair in its text.") from None
-    return Document(place, text)
+@dataclass(frozen=True)
+class Encoder:
+    vocabulary: Vocabulary
+    omissions: Omissions
+    """Counts a document when it is taken, and not when it is read ahead."""
+    likely_characters: int
+    """As many as will probably give all the tokens that are wanted."""
+    as_first_release: bool = False
+
+    def encoded(self, documents: Iterable[Document]) -> Iterator[Encoded]:
+        for are_ids, run in groupby(documents, lambda document: isinstance(document.content, np.ndarray)):
+            if are_ids:
+                for document in run:
+                    self.omissions.count_used()
+                    yield Encoded([np.asarray(document.content)], was_text=False)
+                continue
+            for batch in batched(map(self._as_text, run), _BATCH_ROWS, _BATCH_CHARACTERS, defer_errors=True):
+                for (is_chat, is_long), texts in groupby(batch, lambda text: (text.is_chat, text.is_long)):
+                    # A chat template writes its own special tokens, so the tokenizer's would be a second BOS.
+                    yield from self._encoded_texts(list(texts), special_tokens=not is_chat, are_long=is_long)
+
+    def _encoded_texts(self, texts: list[_Text], special_tokens: bool, are_long: bool) -> Iterator[Encoded]:
+        ids = [] if are_long else self.vocabulary.encode([text.text for text in texts], special_tokens)
+        for number, text in enumerate(texts):
+            if text.fault:
+                self.omissions.count_skipped(f"{text.place} {text.fault}")
+                continue
+            self.omissions.count_used(text.media, text.dropped_calls)
+            if are_long:
+                yield Encoded(self._pieces(text, special_tokens), was_text=True)
+            else:
+                yield Encoded([self.vocabulary.checked(ids[number], text.place)], was_text=True)
+
+    def _pieces(self, text: _Text, special_tokens: bool) -> Iterator[Row]:
+        """Each encoding starts at the beginning, since a token depends on the text before it."""
+        characters = FIRST_CHARACTERS
+        given = 0
+        while characters < text.characters:
+            ids = self.vocabulary.encode([text.text[:characters]], special_tokens)[0]
+            settled = ids[given:-UNSETTLED_TOKENS]
+            yield self.vocabulary.checked(settled, text.place)
+            given += len(settled)
+            characters = max(2 * characters, self.likely_characters)
+        yield self.vocabulary.checked(self.vocabulary.encode([text.text], special_tokens)[0][given:], text.place)
+
+    def _as_text(self, document: Document) -> _Text:
+        place, content = document
+        try:
+            if isinstance(content, UnusableChat):
+                raise content
+            text = self._chat_text(content, place) if isinstance(content, Chat) else _Text(place, str(content))
+            text.text.encode()
+        except UnusableChat as fault:
+            return _Text(place, "", is_chat=True, fault=str(fault))
+        except UnicodeEncodeError:
+            raise RayquantError(f"{place} has half of a surrogate pair in its text.") from None
+        return text
+
+    def _chat_text(self, chat: Chat, place: str) -> _Text:
+        tokenizer = self.vocabulary.tokenizer_for_text()
+        if tokenizer.chat_template:
+            text, dropped_calls = rendered(chat, tokenizer, self.as_first_release)
+            return _Text(place, text, is_chat=True, media=chat.media, dropped_calls=dropped_calls)
+        if chat.may_be_text:
+            return _Text(place, "\n\n".join(chat.texts), media=chat.media)
+        raise RayquantError(f"{place} has chat messages, and the model has no chat template; give text instead.")

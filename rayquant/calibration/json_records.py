@@ -6,28 +6,25 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rayquant.calibration import fields
-from rayquant.calibration.data_file import DataFile
+from rayquant.calibration.data_file import MAX_ROW_CHARACTERS, DataFile
 from rayquant.calibration.documents import Record
 from rayquant.errors import RayquantError
 
-MAX_ROW_CHARACTERS = 64 << 20
 _BLOCK_CHARACTERS = 64 << 10
 _NOT_SPACE = re.compile(r"\S")
 
 
 def json_lines_records(file: DataFile) -> Iterator[Record]:
     with file.text() as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), start=1):
+        for number, line in file.numbered_lines(text):
+            if line.isspace():
+                continue
             place = f"{file.name}, line {number},"
-            if len(line) == MAX_ROW_CHARACTERS:
-                raise RayquantError(f"{place} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
-            if line.strip():
-                file.check_utf8(line, number)
-                try:
-                    value = json.loads(line)
-                except (ValueError, RecursionError):
-                    raise RayquantError(f"{place} is not valid JSON; each line should hold one whole object.") from None
-                yield Record(place, value)
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError):
+                raise RayquantError(f"{place} is not valid JSON; each line should hold one whole object.") from None
+            yield Record(place, value)
 
 
 def json_records(file: DataFile, column: str | None) -> Iterator[Record]:
@@ -37,9 +34,10 @@ def json_records(file: DataFile, column: str | None) -> Iterator[Record]:
         if reader.skip("["):
             yield from _array_items(reader)
         while reader.peek():
-            place, value = record = reader.value()
+            record = reader.value()
+            place, value = record.place, record.value
             is_wrapper = isinstance(value, dict) and isinstance(value.get("data"), list)
-            if is_wrapper and not fields.matching(value, [column] if column else fields.CONTENT):
+            if is_wrapper and not fields.has_content(value, column):
                 yield from (Record(f"{place} row {n},", row) for n, row in enumerate(value["data"], start=1))
             else:
                 yield record
@@ -51,9 +49,9 @@ def _array_items(reader: "_ValueReader") -> Iterator[Record]:
         if number and not reader.skip(","):
             raise RayquantError(f"{reader.place} is not valid JSON (a comma or ']' should follow row {number}).")
         number += 1
-        place, value = reader.value()
+        record = reader.value()
         # The line alone says little, as an array is often written on one.
-        yield Record(f"{place} row {number},", value)
+        yield Record(f"{record.place} row {number},", record.value)
 
 
 class _ValueReader:

@@ -1,4 +1,4 @@
-"""The files that a source stands for."""
+"""The files that a path stands for."""
 
 import os
 import reprlib
@@ -10,18 +10,14 @@ import pyarrow as pa
 
 from rayquant.calibration.data_file import DataFile
 from rayquant.calibration.file_kinds import FORMATS, FileKind, check_kind, is_data_file, is_hidden
-from rayquant.calibration.hub import hub_files
-from rayquant.calibration.sources import HUB_ID, HUB_PREFIX, DataSource
+from rayquant.calibration.sources import HUB_ID, HUB_PREFIX
 from rayquant.errors import RayquantError
 
 MAX_FOLDER_FILES = 1_000_000
 _LONGEST_SHOWN_NAME = 300
 
 
-def files_of(source: DataSource) -> list[DataFile]:
-    if source.is_on_hub:
-        return hub_files(source)
-    location = str(source.location)
+def local_files(location: str) -> list[DataFile]:
     try:
         path = Path(location).expanduser()
         status = path.stat()

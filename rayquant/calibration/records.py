@@ -38,4 +38,5 @@ def memory_records(held: InMemory, column: str | None) -> Iterator[Record]:
             return batch_records(pa.RecordBatchReader.from_stream(rows), column, str(held))
         except pa.ArrowException as error:
             raise RayquantError(f"{held} cannot be read as a table ({first_line(error)}).") from None
-    return (Record(f"{held}, row {number},", row) for number, row in enumerate(rows, start=1))
+    is_data_set = hasattr(rows, "features")
+    return (Record(f"{held}, row {number},", row, is_data_set) for number, row in enumerate(rows, start=1))

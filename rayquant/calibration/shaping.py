@@ -12,17 +12,29 @@ def split(ids: Row, length: int) -> list[Row]:
     return [ids[start : start + length] for start in range(0, len(ids), length)]
 
 
-def packed(documents: Iterable[Row], separator: Row, length: int) -> Iterator[Row]:
+def split_pieces(pieces: Iterable[Row], length: int) -> Iterator[Row]:
     """Full rows, and at the end a shorter one of what is left."""
-    rest = gap = separator[:0]
-    for ids in documents:
-        joined = np.concatenate([rest, gap, ids])
+    rest: Row = np.empty(0, dtype=np.int64)
+    for piece in pieces:
+        joined = np.concatenate([rest, piece])
         whole = len(joined) - len(joined) % length
         yield from split(joined[:whole], length)
         rest = joined[whole:]
-        # Templates and some tokenizers end a document with EOS themselves.
-        gap = separator[:0] if np.array_equal(ids[-len(separator) :], separator) else separator
     yield from split(rest, length)
+
+
+def packed(documents: Iterable[Iterable[Row]], separator: Row, length: int) -> Iterator[Row]:
+    return split_pieces(_separated(documents, separator), length)
+
+
+def _separated(documents: Iterable[Iterable[Row]], separator: Row) -> Iterator[Row]:
+    gap = separator[:0]
+    for pieces in documents:
+        yield gap
+        for piece in pieces:
+            yield piece
+            # Templates and some tokenizers end a document with EOS themselves.
+            gap = separator[:0] if np.array_equal(piece[-len(separator) :], separator) else separator
 
 
 def separator_ids(separator: str | None, vocabulary: Vocabulary) -> Row:

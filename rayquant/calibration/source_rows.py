@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from random import Random
 
 import numpy as np
 
 from rayquant.calibration.data_file import DataFile
 from rayquant.calibration.documents import Document, Record, batched, documents_of
-from rayquant.calibration.encoding import encoded
-from rayquant.calibration.locating import files_of
+from rayquant.calibration.encoding import Encoded, Encoder
+from rayquant.calibration.hub import hub_content
+from rayquant.calibration.locating import local_files
+from rayquant.calibration.omissions import Omissions
 from rayquant.calibration.records import file_records, memory_records
 from rayquant.calibration.sampling import Sampling
-from rayquant.calibration.shaping import packed, separator_ids, split
+from rayquant.calibration.shaping import packed, separator_ids, split, split_pieces
 from rayquant.calibration.sources import DataSource, InMemory
 from rayquant.calibration.text_windows import characters_to_read, leading_texts, windows
 from rayquant.calibration.vocabulary import Row, Vocabulary
@@ -21,6 +25,7 @@ from rayquant.calibration.vocabulary import Row, Vocabulary
 DEFAULT_TEXT_LENGTH = 2048
 # Shuffling draws from this much at a time, so that it too reads only the start of a huge file.
 POOL_ROWS, POOL_CHARACTERS = 100_000, 32 << 20
+_LIKELY_CHARACTERS_PER_TOKEN = 6
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,41 @@ class SourceRows:
     random: Random | None
     """None keeps the stored order."""
 
-    def __iter__(self) -> Iterator[Row]:
-        if isinstance(self.source.location, InMemory):
-            return self._record_rows(memory_records(self.source.location, self._column))
-        files = files_of(self.source)
-        if self.random:
-            self.random.shuffle(files)
-        if all(file.kind.format == "text" for file in files):
-            return self._text_rows(files)
-        return self._record_rows(
-            record for file in files for record in file_records(file, self._column, self._text_characters)
-        )
+    def rows(self) -> Iterator[Row]:
+        if self._is_plain_text:
+            yield from self._windows
+        elif self.sampling.pack:
+            separator = separator_ids(self.sampling.separator, self.vocabulary)
+            yield from packed((document.pieces for document in self._documents), separator, self._length)
+        else:
+            for document in self._documents:
+                yield from self._rows_of(document)
+
+    def unused_rows(self) -> Iterator[Row]:
+        """The first row of each document that `rows` has not begun, or plain text's other windows."""
+        if self._is_plain_text:
+            yield from self._windows
+        else:
+            for document in self._documents:
+                yield from islice(self._rows_of(document), 1)
+
+    @cached_property
+    def omissions(self) -> Omissions:
+        return Omissions(str(self.source))
+
+    @cached_property
+    def _content(self) -> list[DataFile] | InMemory:
+        location = self.source.location
+        if isinstance(location, InMemory):
+            return location
+        content = hub_content(self.source) if self.source.is_on_hub else local_files(location)
+        if self.random and isinstance(content, list):
+            self.random.shuffle(content)
+        return content
+
+    @property
+    def _is_plain_text(self) -> bool:
+        return isinstance(self._content, list) and all(file.kind.format == "text" for file in self._content)
 
     @property
     def _column(self) -> str | None:
@@ -63,23 +92,35 @@ class SourceRows:
     def _text_characters(self) -> int:
         return characters_to_read(self._full_rows * self._length)
 
-    def _text_rows(self, files: list[DataFile]) -> Iterator[Row]:
-        if texts := list(leading_texts(files, self._text_characters)):
-            encodings = self.vocabulary.encode(texts, special_tokens=False)
-            ids = np.concatenate([self.vocabulary.checked(part, str(self.source)) for part in encodings])
-            yield from windows(ids, self._length, math.ceil(self._full_rows * self.share), self.spare, self.random)
+    @cached_property
+    def _windows(self) -> Iterator[Row]:
+        assert isinstance(self._content, list)
+        texts = list(leading_texts(self._content, self._text_characters))
+        if not texts:
+            return iter(())
+        encodings = self.vocabulary.encode(texts, special_tokens=False)
+        ids = np.concatenate([self.vocabulary.checked(part, str(self.source)) for part in encodings])
+        return windows(ids, self._length, math.ceil(self._full_rows * self.share), self.spare, self.random)
 
-    def _record_rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        documents = documents_of(records, self._column, self.vocabulary)
-        encodings = encoded(_shuffled(documents, self.random) if self.random else documents, self.vocabulary)
-        if self.sampling.pack:
-            separator = separator_ids(self.sampling.separator, self.vocabulary)
-            yield from packed((ids for ids, _ in encodings), separator, self._length)
-            return
+    @cached_property
+    def _documents(self) -> Iterator[Encoded]:
+        as_first_release = self.sampling.as_first_release
+        documents = documents_of(self._records(), self._column, self.vocabulary, keep_nulls=as_first_release)
+        likely_characters = _LIKELY_CHARACTERS_PER_TOKEN * self._full_rows * self._length
+        encoder = Encoder(self.vocabulary, self.omissions, likely_characters, as_first_release)
+        return encoder.encoded(_shuffled(documents, self.random) if self.random else documents)
+
+    def _records(self) -> Iterator[Record]:
+        if isinstance(self._content, InMemory):
+            return memory_records(self._content, self._column)
+        return (record for file in self._content for record in file_records(file, self._column, self._text_characters))
+
+    def _rows_of(self, document: Encoded) -> Iterator[Row]:
+        if document.was_text:
+            return split_pieces(document.pieces, self._length)
         # Whoever made rows of ids chose their length, so the default for text does not cut them.
-        given_length = self.sampling.seq_len or self.vocabulary.context_length
-        for ids, was_text in encodings:
-            yield from split(ids, self._length if was_text else given_length or len(ids))
+        (ids,) = document.pieces
+        return iter(split(ids, self.sampling.seq_len or self.vocabulary.context_length or len(ids)))
 
 
 def _shuffled(documents: Iterable[Document], random: Random) -> Iterator[Document]:

@@ -21,11 +21,12 @@ _LAST_OPTION = re.compile(r"(.+),(\w+)=([^,]*)")
 class InMemory:
     """Rows that the caller holds. The wrapper keeps pydantic from iterating, copying or printing them."""
 
-    def __init__(self, rows: Iterable[Any]) -> None:
+    def __init__(self, rows: Iterable[Any], name: str = "") -> None:
         self.rows = rows
+        self.name = name or f"<{type(rows).__name__} in memory>"
 
     def __repr__(self) -> str:
-        return f"<{type(self.rows).__name__} in memory>"
+        return self.name
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InMemory":
         return self
@@ -122,7 +123,7 @@ def _take_hub_name(values: dict[str, Any]) -> None:
 def _is_row(item: Any) -> bool:
     """A string in a list is always a location: guessing would turn a mistyped path into calibration text."""
     if isinstance(item, Mapping):
-        return "location" not in item or bool(fields.matching(item.keys(), fields.CONTENT))
+        return "location" not in item or fields.has_content(item.keys(), None)
     return isinstance(item, list | tuple) or hasattr(item, "tolist")
 
 
@@ -144,8 +145,11 @@ Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
 
 def check_sources(sources: Sequence[DataSource]) -> None:
     """Fails for a source that is missing or empty, with one request for each hub data set. No row is read."""
-    from rayquant.calibration.locating import files_of
+    from rayquant.calibration.hub import data_set_info
+    from rayquant.calibration.locating import local_files
 
     for source in sources:
-        if not isinstance(source.location, InMemory):
-            files_of(source)
+        if source.is_on_hub:
+            data_set_info(source)
+        elif isinstance(source.location, str):
+            local_files(source.location)

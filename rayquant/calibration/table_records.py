@@ -42,11 +42,11 @@ def batch_records(batches: Iterable[Any], column: str | None, name: str) -> Iter
     numbers = count(1)
     for batch in batches:
         used = batch.select(_used_columns(batch.schema, column, name))
-        for row in python_rows(used):
-            yield Record(f"{name}, row {next(numbers)},", row)
+        for row in _python_rows(used):
+            yield Record(f"{name}, row {next(numbers)},", row, is_from_table=True)
 
 
-def python_rows(batch: Any) -> Iterator[dict[str, Any]]:
+def _python_rows(batch: Any) -> Iterator[dict[str, Any]]:
     for start in range(0, len(batch), _BATCH_ROWS):
         yield from batch.slice(start, _BATCH_ROWS).to_pylist()
 

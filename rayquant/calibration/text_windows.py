@@ -35,7 +35,7 @@ def windows(ids: Row, length: int, wanted: int, spare: int, random: Random | Non
         order = _evenly_spaced(range(len(rows) if len(rows) <= wanted else whole), wanted)
         for count in (spare, len(rows)):
             order += _evenly_spaced(sorted(set(range(len(rows))) - set(order)), count)
-    return (rows[index] for index in order)
+    return iter([rows[index] for index in order])
 
 
 def _evenly_spaced(values: Sequence[int], count: int) -> list[int]:

@@ -24,8 +24,15 @@ class Vocabulary:
             raise RayquantError(f"seq_len is {asked}, and the model's context holds {self.context_length} tokens.")
         return asked or min(default, self.context_length or default)
 
+    def tokenizer_for_text(self) -> Any:
+        try:
+            return self.tokenizer()
+        except RayquantError as error:
+            raise RayquantError(f"{error} Without it, only rows of input_ids can be read.") from None
+
     def encode(self, texts: list[str], special_tokens: bool) -> list[list[int]]:
-        encoded = self.tokenizer()(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)
+        tokenizer = self.tokenizer_for_text()
+        encoded = tokenizer(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)
         ids: list[list[int]] = encoded["input_ids"]
         return ids
 
