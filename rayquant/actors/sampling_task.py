@@ -7,6 +7,7 @@ import torch
 
 from rayquant.actors.messages import Outcome, Weights
 from rayquant.actors.worker import Worker
+from rayquant.errors import RayquantError
 from rayquant.models.config import load_tokenizer
 from rayquant.models.experts import call_experts
 from rayquant.models.patching import forwards_replaced
@@ -23,10 +24,18 @@ def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed:
         if structure.experts:
             groups = list(worker.expert_groups(Weights(index)))
             stand_ins[layer.get_submodule(structure.experts.module)] = partial(call_experts, groups)
-    script = Script.of(load_tokenizer(worker.source_folder, worker.trusted))
+    script = _script(worker)
     openings = [opening or script.opening[: length // 2] for opening in openings]
     # Given a slice of the positions, torch's CPU product would copy the head's weights once for every row.
     whole.head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     with forwards_replaced(stand_ins):
         rows = sample_rows(whole.model, script, openings, length, torch.Generator().manual_seed(seed))
     return Outcome(rows)
+
+
+def _script(worker: Worker) -> Script:
+    try:
+        tokenizer = load_tokenizer(worker.source_folder, worker.trusted)
+    except RayquantError as error:
+        raise RayquantError(f"{error} Without it the model writes no text; calibrate on rows of input_ids.") from None
+    return Script.of(tokenizer)

@@ -10,18 +10,35 @@ import transformers
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.models import remote_code
+from rayquant.models.config_limits import check_limits
+from rayquant.models.quiet import quiet_transformers
 from rayquant.storage import Folder
 
 Config = Any
 Tokenizer = Any
 
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+# What a trainer leaves in a config about how to run the model. None changes the logits.
+_RUN_SWITCHES = {
+    "output_router_logits",
+    "output_hidden_states",
+    "output_attentions",
+    "return_dict",
+    "torchscript",
+    "use_cache",
+    "gradient_checkpointing",
+    "attn_implementation",
+    "_attn_implementation",
+    "experts_implementation",
+    "_experts_implementation",
+}
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
+@quiet_transformers()
 def load_config(folder: Folder, settings: dict[str, Any], trusted: bool = False) -> Config:
     """`settings` is the content of the folder's config.json. A family that transformers has never needs code."""
-    transformers.logging.set_verbosity_error()
+    check_limits(settings, folder / "config.json")
     family = _SAME_ARCHITECTURE.get(str(settings.get("model_type")), settings.get("model_type"))
     if isinstance(family, str) and family in transformers.CONFIG_MAPPING:
         reader = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
@@ -35,7 +52,8 @@ def load_config(folder: Folder, settings: dict[str, Any], trusted: bool = False)
         )
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "config.json").write_text(json.dumps(without_quantization(settings) | {"model_type": family}))
+            plain = _without_switches(without_quantization(settings)) | {"model_type": family}
+            Path(scratch, "config.json").write_text(json.dumps(plain))
             config = reader(scratch)
         config.get_text_config()  # raises if there are several
         return config
@@ -47,20 +65,28 @@ def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: without_quantization(value) if key == "text_config" and value else value
         for key, value in settings.items()
-        if key != "quantization_config"
+        if key not in ("quantization_config", "transformers_weights")
     }
 
 
+def _without_switches(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_switches(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in _RUN_SWITCHES
+    }
+
+
+@quiet_transformers()
 def load_tokenizer(folder: Folder, trusted: bool = False) -> Tokenizer:
-    advice = "give rows of input_ids as calibration data instead"
     try:
         with folder.locally(lambda name: name.endswith(_TOKENIZER_SUFFIXES) and "safetensors" not in name) as path:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trusted)
     except Exception as error:
-        raise RayquantError(f"The tokenizer in {folder} cannot be loaded ({first_line(error)}); {advice}.") from None
+        raise RayquantError(f"The tokenizer in {folder} cannot be loaded ({first_line(error)}).") from None
     # Without its files, a family's tokenizer class still loads, with only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise RayquantError(f"{folder} has no tokenizer; {advice}.")
+        raise RayquantError(f"{folder} has no tokenizer.")
     return tokenizer
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -17,13 +18,16 @@ from rayquant.formats.tensor_files import DTYPES
 from rayquant.models.config import Config, context_length, load_config, load_tokenizer, vocabulary_size
 from rayquant.models.discovery import discover
 from rayquant.models.naming import Namer, projection_shapes, without_converted
+from rayquant.models.quiet import quiet_transformers
 from rayquant.models.skeleton import Skeleton
 from rayquant.models.structure import LayerStructure, ModelNames
+from rayquant.models.wrapped_names import nearest_first, unwrapped
 from rayquant.pipeline.source import Source
 
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 # Under tensor parallelism these are cut along their columns, and other linears along their rows or not at all.
 _ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "w2", "wo_b", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out"}
+_NEAREST_KEYS = 100
 _NUMBERED_LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
 
 
@@ -62,12 +66,13 @@ class ModelFacts:
     checkpoint: Checkpoint
 
     @classmethod
+    @quiet_transformers()
     def of(cls, source: Source) -> "ModelFacts":
         config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
         dtype = model_dtype(source, config)
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
-        names = namer.match(checkpoint, layers)
+        names = matched_names(namer, checkpoint, layers)
         return cls(dtype, tuple(map(without_converted, layers, names.layers)), names, namer, checkpoint)
 
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
@@ -164,6 +169,19 @@ class ModelFacts:
         return {match[1]: index for key, index in keys if (match := _NUMBERED_LAYER.match(key))}
 
 
+def matched_names(namer: Namer, checkpoint: Checkpoint, layers: Sequence[LayerStructure]) -> ModelNames:
+    """A refusal for a missing tensor shows what the checkpoint has instead."""
+    try:
+        return namer.match(checkpoint, layers)
+    except RayquantError as error:
+        if "has no tensor" not in str(error):
+            raise
+        keys = nearest_first(checkpoint.weights, str(error))[:_NEAREST_KEYS]
+        unknown = [key for key in keys if namer.name_of(key)[0] not in namer.tensors]
+        shown = ", ".join(ascii(key[:200]) for key in (unknown or keys)[:2])
+        raise RayquantError(f"{error} The nearest names that it has are {shown}.") from None
+
+
 def module_of(key: str) -> str:
     return key.rpartition(".")[0]
 
@@ -202,11 +220,31 @@ def within_layer(module: str) -> str:
     return re.sub(r"\.\d+\.", ".", match[2]) if match else module
 
 
+def with_own_names(source: Source) -> Source:
+    return replace(source, entries=unwrapped(source.entries))
+
+
+def with_dtype(source: Source, settled: str | None) -> Source:
+    """With a config that states the dtype, so that every loader of the output uses the job's."""
+    stated = source.config.get("dtype") or source.config.get("torch_dtype")
+    if stated in _FLOAT_DTYPES:
+        return source
+    dtype = settled or model_dtype(source, load_config(source.folder, source.config, source.trusted))
+    keys = ["dtype", "torch_dtype"] if "torch_dtype" in source.config else ["dtype"]
+    return replace(source, config=source.config | dict.fromkeys(keys, dtype))
+
+
 def model_dtype(source: Source, config: Config) -> str:
-    """As a stock loader decides it: the config's, or else the weights' own."""
-    weights = (entry for key, entry in source.entries.items() if len(entry.shape) > 1 and "scale" not in key)
-    stored = Counter(DTYPES[entry.dtype][0] for entry in weights)
-    for dtype in (str(config.dtype).removeprefix("torch."), *(name for name, _ in stored.most_common())):
+    """The config's, or else that of most weights. By their number, since each layer may have a small float32 router."""
+    stored: Counter[str] = Counter()
+    for key, entry in source.entries.items():
+        if len(entry.shape) > 1 and "scale" not in key:
+            stored[DTYPES[entry.dtype][0]] += math.prod(entry.shape)
+    # Beside quantized linears, a float32 head and routers can outnumber the embedding.
+    if source.quantization and stored.keys() & {"bfloat16", "float16"}:
+        del stored["float32"]
+    stated = (str(part.dtype).removeprefix("torch.") for part in (config, config.get_text_config()))
+    for dtype in (*stated, *(name for name, _ in stored.most_common())):
         if dtype in _FLOAT_DTYPES:
             return dtype
     raise RayquantError(f"{source.folder} holds no bfloat16, float16 or float32 weights.")
