@@ -6,7 +6,9 @@ import gzip
 import io
 import json
 import lzma
+from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -41,6 +43,15 @@ def read(given, spare=0, tokenizer=tokenizer, notify=None, **sampling):
     found = read_rows(SOURCES.validate_python(given), vocabulary, Sampling(**sampling), spare, notify)
     calibration, checks = ([row.tolist() for row in part] for part in found)
     return (calibration, checks) if spare else calibration
+
+
+@contextmanager
+def as_first_release():
+    """A job that begins in here reads its rows and stores their digests as the first release did."""
+    from rayquant.pipeline import job_data
+
+    with mock.patch.multiple(job_data, read_job_rows=job_data.read_as_first_release, _READING={}):
+        yield
 
 
 def stored(name, rows):

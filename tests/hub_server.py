@@ -3,13 +3,17 @@
 import json
 import re
 import threading
+import zlib
 from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0de"
-_ROUTE = re.compile(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
+_ROUTE = re.compile(
+    r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?"
+)
 
 
 class Hub(ThreadingHTTPServer):
@@ -17,12 +21,14 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.token = None
+        self.private = set()
         self.repositories, self.gated, self.bytes_sent = {}, set(), Counter()
         self.requests, self.mishaps = Counter(), {}
         """By action. Each mishap answers one request: with that status, or if it is None by hanging up."""
 
     def add(self, name, files, configs=None):
-        self.repositories[name] = files, configs
+        card = {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()} if configs else {}
+        self.repositories[name] = files | card, configs
 
 
 @contextmanager
@@ -35,6 +41,14 @@ def running_hub():
         finally:
             hub.shutdown()
             thread.join()
+
+
+def _entries(files):
+    folders = {str(parent) for file in files for parent in PurePosixPath(file).parents} - {"."}
+    return [
+        *({"type": "directory", "path": folder, "oid": "0"} for folder in sorted(folders)),
+        *({"type": "file", "path": file, "size": len(content), "oid": "0"} for file, content in files.items()),
+    ]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -50,17 +64,39 @@ class _Handler(BaseHTTPRequestHandler):
             return (status := mishaps.pop()) and self._send(status, {})
         files, configs = self.server.repositories[name]
         if action == "tree":
-            inside = [file for file in files if file.rpartition("/")[0] == path]
-            return self._send(200, [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in inside])
-        if action != "resolve":
-            siblings = [{"rfilename": file} for file in files]
-            return self._send(200, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": {"configs": configs}})
-        if name in self.server.gated and self.headers["authorization"] != f"Bearer {self.server.token}":
+            return self._tree(files, path)
+        if action == "paths-info":
+            asked = parse_qs(self.rfile.read(int(self.headers["content-length"])).decode())["paths"]
+            return self._send(200, [entry for entry in _entries(files) if entry["path"] in asked])
+        if action == "resolve":
+            return self._file(name, files, path)
+        access = {"private": name in self.server.private, "gated": name in self.server.gated and "auto"}
+        siblings = [{"rfilename": file} for file in files]
+        card = {"configs": configs}
+        return self._send(200, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": card, **access})
+
+    do_HEAD = do_POST = do_GET
+
+    def _tree(self, files, folder):
+        entries = [entry for entry in _entries(files) if not folder or entry["path"].startswith(f"{folder}/")]
+        if folder and not entries:
+            return self._send(404, {}, {"X-Error-Code": "EntryNotFound"})
+        if "recursive=true" not in self.path.lower():
+            entries = [entry for entry in entries if entry["path"].rpartition("/")[0] == folder]
+        return self._send(200, entries)
+
+    def _file(self, name, files, path):
+        is_refused = name in self.server.gated and self.headers["authorization"] != f"Bearer {self.server.token}"
+        if path not in files:
+            return self._send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        if is_refused and path != "README.md":
             return self._send(401, {}, {"X-Error-Code": "GatedRepo"})
         first, last = self.headers.get("range", "0-").removeprefix("bytes=").split("-")
         content = files[path][int(first) : int(last) + 1 if last else None]
-        self.server.bytes_sent[path] += len(content)
-        return self._send(206, content)
+        if self.command == "GET":
+            self.server.bytes_sent[path] += len(content)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{zlib.crc32(files[path]):x}"'}
+        return self._send(206 if "range" in self.headers else 200, content, headers)
 
     def _send(self, status, content, headers=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -68,7 +104,8 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(key, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         """Silent."""

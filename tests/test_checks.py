@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 import tiny
@@ -29,6 +30,8 @@ def test_eval_agrees_with_whole_models(quantize, models, tmp_path, family, name)
     scores = result.scores
     assert (result.rows, scores.predictions) == (4, 4 * 47)
     assert scores.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-2)
+    by_row = (p.exp() * (p - q)).sum(-1).mean(-1)
+    assert scores.kl_error == pytest.approx(by_row.std().item() / len(by_row) ** 0.5, rel=5e-2)
     assert scores.ppl == pytest.approx((-q.gather(2, ids[:, 1:, None])).mean().exp().item(), rel=1e-4)
     assert scores.top1 == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=0.01)
     after_first = (found.hidden_states[1] - wanted.hidden_states[1]).norm(dim=-1) / wanted.hidden_states[1].norm(dim=-1)
@@ -47,10 +50,12 @@ def test_check_rows_are_spare_rows_or_say_that_they_are_not(quantize, models, tm
     summary = quantize.summary
     assert (summary.rows, summary.check_origin) == (8, "not used for calibration")
     assert [event.check for event in quantize.events if isinstance(event, LayerDone)] == list(summary.report.checks)
-    spare = tiny.save_rows(tmp_path / "spare.jsonl", tiny.random_rows()[8:12])
-    assert summary.report.scores.kl == pytest.approx(rayquant.evaluate(source, out, text=spare).scores.kl, rel=1e-3)
+    spare = tiny.save_rows(tmp_path / "spare.jsonl", tiny.random_rows()[8:24])
+    wanted = rayquant.evaluate(source, out, text=spare, samples=16).scores
+    assert asdict(summary.report.scores) == pytest.approx(asdict(wanted), rel=1e-3)
     quantize(source, "all")
     assert "none are spare" in quantize.summary.check_origin
+    assert quantize.summary.report.scores is None
     quantize(source, "blind", method="rtn", calibration=None)
     assert "not checked" in quantize.notices
 
@@ -67,9 +72,9 @@ def test_a_blow_up_stops_the_job_resumably(quantize, models, tmp_path):
 def test_self_sampling_is_seeded_and_kept_for_a_resume(quantize, models):
     source, settings = models("mixtral"), {"calibration": None, "samples": 6, "seq_len": 24}
     wanted = digests(quantize(source, "unbroken", **settings))
-    assert (quantize.summary.tokens, quantize.summary.report.scores.predictions) == (6 * 24, 4 * 23)
+    assert (quantize.summary.tokens, quantize.summary.report.scores.predictions) == (6 * 24, 16 * 23)
     out = quantize(source, stop_after_layer=0, workers=2, **settings)
-    assert len({tuple(row) for row in json.loads((out / ".rayquant-work" / "samples.json").read_text())}) == 10
+    assert len({tuple(row) for row in json.loads((out / ".rayquant-work" / "samples.json").read_text())}) == 22
     assert digests(quantize(source, **settings)) == wanted
     assert Stage("sampling calibration text") not in quantize.events
     quantize(source, "shrunk", stop_after_layer=0, **settings)

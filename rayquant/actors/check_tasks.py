@@ -1,7 +1,7 @@
 """Tasks that compare a quantized model with its source: a layer at a time, and then by their logits."""
 
 from collections.abc import Iterator
-from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from rayquant.actors.messages import Lane, LayerSums, Outcome, ScoreSums, Weight
 from rayquant.actors.passes import Batch, batch_pairs
 from rayquant.actors.stream_tasks import finish
 from rayquant.actors.worker import Worker
-from rayquant.kernels.divergence import score_sums
+from rayquant.kernels.divergence import token_scores
 from rayquant.models.skeleton import Skeleton, installed
 from rayquant.models.state import by_token, hidden_states
 from rayquant.runtime.rows import project_rows
@@ -19,6 +19,12 @@ from rayquant.runtime.rows import project_rows
 POSITIONS, _WORDS = {"cpu": 256, "cuda": 2048}, {"cpu": 2048, "cuda": 32768}
 # That of a vector which points the opposite way. A token with tiny hidden states could otherwise set the mean alone.
 _WORST_TOKEN_ERROR = 2.0
+
+
+class RowScore(NamedTuple):
+    sums: ScoreSums
+    logprobs: tuple[float, ...]
+    """That the quantized model gives each next token, if they were asked for."""
 
 
 def compare_layer(worker: Worker, weights: Weights, lane: Lane, source: Lane) -> Outcome[LayerSums]:
@@ -34,19 +40,29 @@ def compare_layer(worker: Worker, weights: Weights, lane: Lane, source: Lane) ->
     return Outcome(LayerSums(len(errors), float(errors.sum()), slots, agreeing), (wanted, found))
 
 
-def compare_logits(worker: Worker, lane: Lane, source: Lane) -> Outcome[ScoreSums]:
-    """Both streams are behind the last layer. Every position that has a next token counts."""
-    skeleton, step = worker.skeleton, POSITIONS[worker.device.type]
-    ends = worker.outer_tensors(skeleton.embedding_name)
-    sums, predictions = torch.zeros(4, dtype=torch.float64, device=worker.device), 0
+def compare_logits(worker: Worker, lane: Lane, source: Lane, keep_logprobs: bool) -> Outcome[list[RowScore]]:
+    """Both streams are behind the last layer. The rows are in the order of their shards and batches."""
+    ends = worker.outer_tensors(worker.skeleton.embedding_name)
+    rows = []
     for pair in batch_pairs(source.activations.get(), lane.activations.get()):
-        ids, heads = pair[0].ids, [_Head(skeleton, *own) for own in zip(ends, pair, strict=True)]
-        for row, start in product(range(len(ids)), range(0, ids.shape[1] - 1, step)):
-            span = slice(row, row + 1), slice(start, min(start + step, ids.shape[1] - 1))
-            labels = ids[row, 1:][span[1]]
-            sums += score_sums(zip(heads[0].logits(span), heads[1].logits(span), strict=True), labels)
-            predictions += len(labels)
-    return Outcome(ScoreSums(predictions, *sums.tolist()))
+        heads = [_Head(worker.skeleton, *own) for own in zip(ends, pair, strict=True)]
+        for row, ids in enumerate(pair[0].ids):
+            scores = _row_scores(heads, row, ids).cpu()
+            logprobs = tuple(scores[1].neg().tolist()) if keep_logprobs else ()
+            rows.append(RowScore(ScoreSums(scores.shape[1], *scores.sum(-1).tolist()), logprobs))
+    return Outcome(rows)
+
+
+def _row_scores(heads: list["_Head"], row: int, ids: Tensor) -> Tensor:
+    """The `token_scores` of every position that has a next token."""
+    step = POSITIONS[ids.device.type]
+    labels = ids[1:]
+    scores = torch.empty(4, len(labels), dtype=torch.float64, device=ids.device)
+    for start in range(0, len(labels), step):
+        positions = slice(start, min(start + step, len(labels)))
+        source, ours = (head.logits((slice(row, row + 1), positions)) for head in heads)
+        scores[:, positions] = token_scores(zip(source, ours, strict=True), labels[positions])
+    return scores
 
 
 class _Head:

@@ -7,7 +7,11 @@ from torch import Tensor
 
 
 def score_sums(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tensor:
-    """Over the tokens: KL from the source, our loss, the source's loss, and agreements on the likeliest word.
+    return token_scores(slices, labels).sum(-1)
+
+
+def token_scores(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tensor:
+    """[4, tokens]: KL from the source, our loss, the source's loss, and 1 where they agree on the likeliest word.
 
     `slices` are the source's logits and ours, [tokens, words] each, in the order of the vocabulary.
     """
@@ -24,5 +28,6 @@ def score_sums(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tenso
     peaks, words, own, masses, gaps = map(torch.stack, zip(*found, strict=True))
     totals = (peaks.double() + masses.double().log()).logsumexp(0)
     kl = (gaps * (peaks[:, 0] - totals[0]).exp()).sum(0) - totals[0] + totals[1]
-    losses, best = (totals - own.sum(0)).sum(-1), words.gather(0, peaks.argmax(0, keepdim=True))[0]
-    return torch.stack([kl.sum(), losses[1], losses[0], (best[0] == best[1]).sum()])
+    losses = totals - own.sum(0)
+    best = words.gather(0, peaks.argmax(0, keepdim=True))[0]
+    return torch.stack([kl, losses[1], losses[0], best[0] == best[1]])

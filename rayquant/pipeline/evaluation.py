@@ -8,10 +8,10 @@ from rayquant.actors.pool import Pool
 from rayquant.blueprint import Plan
 from rayquant.calibration.rows import Row, Sampling, read_rows
 from rayquant.errors import RayquantError
-from rayquant.events import Evaluation, LayerCheck, LayerDone, Started
-from rayquant.pipeline.comparison import compare_layer, compare_logits
+from rayquant.events import Evaluation, LayerCheck, LayerDone, Notice, Started
+from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, drive
-from rayquant.pipeline.model_facts import ModelFacts, checkpoint_of, vocabulary_of
+from rayquant.pipeline.model_facts import ModelFacts, checkpoint_of, matched_names, vocabulary_of, with_own_names
 from rayquant.pipeline.sizing import cut_lanes, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.streams import Streams
@@ -22,15 +22,18 @@ _DEFAULT_LENGTH = 512
 
 
 def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Pool) -> Evaluation:
+    source = with_own_names(source)
+    candidate = with_own_names(candidate)
     checkpoint = checkpoint_of(candidate)
     vocabulary = vocabulary_of(source)
     length = vocabulary.row_length(settings.seq_len, _DEFAULT_LENGTH)
-    rows = read_rows(settings.text, vocabulary, Sampling(samples=settings.samples, seq_len=length)).calibration
+    sampling = Sampling(samples=settings.samples, seq_len=length)
+    rows, _ = read_rows(settings.text, vocabulary, sampling, notify=lambda remark: pool.listener(Notice(remark)))
     facts = ModelFacts.of(source)
     if (source := widened(source, facts, widths_of(candidate.config))).paddings:
         facts = ModelFacts.of(source)
     try:
-        names = facts.namer.match(checkpoint, facts.layers)
+        names = matched_names(facts.namer, checkpoint, facts.layers)
     except RayquantError as error:
         raise RayquantError(f"{candidate.folder} is not a checkpoint of {source.folder}: {error}") from None
     cluster = pool.cluster()
@@ -55,6 +58,7 @@ async def _compare(tasks: Dispatcher, plan: Plan, rows: list[Row]) -> Evaluation
         while under_way and (len(under_way) > workers or layer == len(plan.layers) - 1):
             checks.append(await under_way.popleft())
             tasks.listener(LayerDone(checks[-1].layer, 0, checks[-1]))
-    if not (scores := await compare_logits(tasks, streams)):
+    scores = scores_of(await compare_logits(tasks, streams))
+    if not scores:
         raise RayquantError("The text has no row of two or more tokens, so there is nothing to predict.")
     return Evaluation(scores, len(rows), tuple(checks))

@@ -1,6 +1,6 @@
 """The rows that a job calibrates on and checks itself with: from the user's data, or sampled from the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -8,20 +8,28 @@ from typing import NamedTuple
 import numpy as np
 
 from rayquant.actors import sampling_task
-from rayquant.calibration.rows import Row, Rows, Sampling, digest, read_rows
+from rayquant.calibration.held_out import HELD_OUT_LENGTH, HELD_OUT_ROWS
+from rayquant.calibration.rows import Row, Sampling, Vocabulary, digest
+from rayquant.errors import RayquantError
 from rayquant.events import Stage
 from rayquant.methods.registry import method_of
 from rayquant.pipeline.dispatch import Dispatcher
+from rayquant.pipeline.job_rows import JobRows, read_as_first_release, read_job_rows, shortened
 from rayquant.pipeline.model_facts import ModelFacts, vocabulary_of
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.work_directory import WorkDirectory
 from rayquant.settings import Settings
 
-CHECK_ROWS, CHECK_LENGTH = 4, 256
-_SAMPLED_ROWS, _SAMPLED_LENGTH = 32, 512
+MAX_SAMPLED_ROWS = 100_000
+_SAMPLED_ROWS = 32
+_SAMPLED_LENGTH = 512
 _SAMPLING_BATCH_TOKENS = 20_000
 # Rows that add to the user's are short, since many short ones are more varied and quicker to sample.
-_ADDED_LENGTH, _OPENING_SHARE, _MOST_ADDED_TOKENS = 128, 4, 32768
+_ADDED_LENGTH = 128
+_OPENING_SHARE = 4
+_MOST_ADDED_TOKENS = 32768
+# Stored beside a job's digests. It changes when the same data gives other rows, and the first release has none.
+_READING = {"reading": "2"}
 
 
 class Draw(NamedTuple):
@@ -33,46 +41,58 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class JobData:
-    rows: Rows
+    rows: JobRows
     """Those that were read."""
     draws: Sequence[Draw]
-    check_origin: str
-    """Where the check rows come from, or empty if there are none."""
+    digests: dict[str, str]
+    """For the job's identity."""
+    cautions: tuple[str, ...] = ()
     shortfall: str = ""
     """Why the job cannot run."""
-    cautions: tuple[str, ...] = ()
     are_drawn: bool = False
     """Whether an earlier run has sampled the `draws` already."""
 
     @classmethod
-    def read(cls, settings: Settings, source: Source, facts: ModelFacts) -> "JobData":
-        vocabulary, method, cautions = vocabulary_of(source), method_of(settings), list[str]()
-        needs_data, rows, origin = method.calibrates_on != "nothing", Rows([], []), "not used for calibration"
+    def read(
+        cls, settings: Settings, source: Source, facts: ModelFacts, stored_digests: Mapping[str, str]
+    ) -> "JobData":
+        vocabulary = vocabulary_of(source)
+        calibrates = method_of(settings).calibrates_on != "nothing"
         tokens = _wanted_tokens(settings, facts)
-        if settings.calibration:
-            given = settings.model_dump(include={field.name for field in fields(Sampling)})
-            sampling = replace(Sampling(**given), tokens=tokens)
-            rows = read_rows(settings.calibration, vocabulary, sampling, CHECK_ROWS, cautions.append)
-            if not rows.checks:
-                rows = rows._replace(checks=rows.calibration[:CHECK_ROWS])
-                origin = "calibration rows, as none are spare, so they flatter the result" if needs_data else origin
-        if settings.eval_text:
-            sampling = Sampling(samples=CHECK_ROWS, seq_len=vocabulary.row_length(None, CHECK_LENGTH))
-            rows = rows._replace(checks=read_rows(settings.eval_text, vocabulary, sampling).calibration)
-            origin = "from --eval-text"
-        rows = Rows(rows.calibration if needs_data else [], _shortened(rows.checks))
-        if needs_data and not settings.calibration:
-            length = vocabulary.row_length(settings.seq_len, _SAMPLED_LENGTH)
-            count = -(-tokens // length) if tokens else settings.samples or _SAMPLED_ROWS
-            return cls(rows, [Draw((), length)] * count, origin)
-        if not rows.checks:
-            caution = "With no data the result is not checked against the source; pass --eval-text FILE for that."
-            return cls(rows, [], "", cautions=(caution,))
-        added = settings.added_tokens or 0
-        if settings.added_tokens is None and settings.method == "tuned" and source.has_tokenizer:
-            added = min(sum(map(len, rows.calibration)), _MOST_ADDED_TOKENS)
-        draws = _added_draws(rows.calibration, added, vocabulary.row_length(None, _ADDED_LENGTH))
-        return cls(rows, draws, origin, cautions=tuple(cautions))
+        given = settings.model_dump(include={field.name for field in fields(Sampling)})
+        sampling = replace(Sampling(**given), tokens=tokens) if settings.calibration else Sampling()
+        is_of_first_release = bool(stored_digests) and not stored_digests.keys() & _READING.keys()
+        read = read_as_first_release if is_of_first_release else read_job_rows
+        rows = read(settings, vocabulary, sampling, calibrates)
+
+        is_sampled = calibrates and not settings.calibration
+        if is_sampled:
+            draws = _own_draws(settings, vocabulary, tokens)
+            rows = rows if rows.check_origin else replace(rows, check_origin="sampled apart from the calibration rows")
+        else:
+            draws = _added_draws(rows.calibration, _added_tokens(settings, source, rows), vocabulary)
+        cautions = rows.cautions
+        if not rows.check_origin:
+            cautions += ("With no data the result is not checked against the source; pass --eval-text FILE for that.",)
+
+        digests = {"calibration": "sampled" if is_sampled else digest(rows.calibration), "check": digest(rows.checks)}
+        data = cls(rows, draws, digests, cautions)
+        if is_of_first_release:
+            return data._allowing_other_hub_files(settings, stored_digests)
+        return replace(data, digests=digests | _READING)
+
+    def _allowing_other_hub_files(self, settings: Settings, stored: Mapping[str, str]) -> "JobData":
+        """The first release chose other files of some hub data sets. The layers that it committed are still good."""
+        sources = {"calibration": settings.calibration, "check": (*settings.calibration, *settings.eval_text)}
+        excused = {use: stored[use] for use in sources if any(source.is_on_hub for source in sources[use])}
+        if excused.items() <= self.digests.items():
+            return self
+        caution = "The hub data set gives other rows than when an earlier rayquant began this job, which goes on."
+        return replace(self, digests=self.digests | excused, cautions=(*self.cautions, caution))
+
+    @property
+    def check_origin(self) -> str:
+        return self.rows.check_origin
 
     @property
     def lengths(self) -> list[int]:
@@ -82,14 +102,6 @@ class JobData:
     @property
     def sampled_tokens(self) -> int:
         return sum(draw.length for draw in self.draws)
-
-    @property
-    def digests(self) -> dict[str, str]:
-        is_sampled = self.draws and not self.rows.calibration
-        return {
-            "calibration": "sampled" if is_sampled else digest(self.rows.calibration),
-            "check": digest(self.rows.checks),
-        }
 
     def fitted(self, model_bytes: int, budget: int) -> "JobData":
         """Only a model that fits one actor can sample."""
@@ -104,16 +116,30 @@ class JobData:
         advice = "pass --calibration with some 250,000 tokens of text like that which the model will serve"
         return replace(self, shortfall=f"{reason}; {advice}.")
 
-    async def complete(self, tasks: Dispatcher, work: WorkDirectory, seed: int) -> Rows:
+    async def complete(self, tasks: Dispatcher, work: WorkDirectory, seed: int) -> JobRows:
         """All the rows. Those that are sampled are kept in the work directory, for a resume to find."""
         if not self.draws:
             return self.rows
-        spare = [] if self.rows.calibration else [self.draws[0]] * CHECK_ROWS
-        if not (rows := work.samples()):
-            rows = await _sample(tasks, [*self.draws, *spare], seed)
-            work.store_samples(rows)
-        sampled, count = [np.array(row, dtype=np.int64) for row in rows], len(self.draws)
-        return Rows([*sampled[:count], *self.rows.calibration], self.rows.checks or _shortened(sampled[count:]))
+        sampled = work.samples()
+        if not sampled:
+            held_out = Draw((), min(HELD_OUT_LENGTH, self.draws[0].length))
+            check_draws = [] if self.rows.checks else [held_out] * HELD_OUT_ROWS
+            sampled = await _sample(tasks, [*self.draws, *check_draws], seed)
+            work.store_samples(sampled)
+        return self._with_samples(sampled)
+
+    def public_checks(self, work: WorkDirectory) -> list[list[int]]:
+        """The rows that were scored, if the model wrote them or they are open to all on the hub. Otherwise none."""
+        rows = self._with_samples(work.samples() or []) if self.draws else self.rows
+        return [row.tolist() for row in rows.checks] if rows.give_a_score and rows.are_public else []
+
+    def _with_samples(self, samples: list[list[int]]) -> JobRows:
+        sampled = [np.array(row, dtype=np.int64) for row in samples]
+        count = len(self.draws)
+        rows = replace(self.rows, calibration=[*sampled[:count], *self.rows.calibration])
+        if rows.checks:
+            return rows
+        return replace(rows, checks=shortened(sampled[count:]), are_held_out=True, are_public=True)
 
 
 def _wanted_tokens(settings: Settings, facts: ModelFacts) -> int | None:
@@ -123,11 +149,36 @@ def _wanted_tokens(settings: Settings, facts: ModelFacts) -> int | None:
     return round(settings.tokens_per_expert * sparsity)
 
 
-def _added_draws(rows: Sequence[Row], tokens: int, length: int) -> list[Draw]:
+def _own_draws(settings: Settings, vocabulary: Vocabulary, tokens: int | None) -> list[Draw]:
+    length = vocabulary.row_length(settings.seq_len, _SAMPLED_LENGTH)
+    count = -(-tokens // length) if tokens else settings.samples or _SAMPLED_ROWS
+    _check_sampled_rows(count)
+    return [Draw((), length)] * count
+
+
+def _check_sampled_rows(count: int) -> None:
+    if count > MAX_SAMPLED_ROWS:
+        raise RayquantError(
+            f"The model would write {count:,} rows of its own, and the limit is {MAX_SAMPLED_ROWS:,}; "
+            "ask for fewer, or give them with --calibration."
+        )
+
+
+def _added_tokens(settings: Settings, source: Source, rows: JobRows) -> int:
+    if settings.added_tokens is None and settings.method == "tuned" and source.has_tokenizer:
+        return min(sum(map(len, rows.calibration)), _MOST_ADDED_TOKENS)
+    return settings.added_tokens or 0
+
+
+def _added_draws(rows: Sequence[Row], tokens: int, vocabulary: Vocabulary) -> list[Draw]:
     """Half start from nothing, and half go on from passages spread over the user's rows."""
-    if not (rows and (count := -(-tokens // (2 * length)))):
+    if not (rows and tokens):
         return []
-    text, width = np.concatenate(rows), max(1, length // _OPENING_SHARE)
+    length = vocabulary.row_length(None, _ADDED_LENGTH)
+    count = -(-tokens // (2 * length))
+    _check_sampled_rows(2 * count)
+    text = np.concatenate(rows)
+    width = max(1, length // _OPENING_SHARE)
     starts = np.linspace(0, max(0, len(text) - width), count).astype(int)
     return [
         *[Draw((), length)] * count,
@@ -148,7 +199,3 @@ async def _sample(tasks: Dispatcher, draws: Sequence[Draw], seed: int) -> list[l
         for number, batch in enumerate(batches)
     )
     return [row for result in results for row in result.receipt]
-
-
-def _shortened(rows: list[Row]) -> list[Row]:
-    return [row[:CHECK_LENGTH] for row in rows]

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from rayquant.actors import storage_tasks
 from rayquant.actors.messages import DamagedSave, Solved, Weights
 from rayquant.blueprint import Plan
-from rayquant.calibration.rows import Rows
 from rayquant.errors import RayquantError
 from rayquant.events import LayerDone, Notice, Stage
 from rayquant.methods.registry import method_of
-from rayquant.pipeline.comparison import compare_layer, compare_logits
+from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, supervised
+from rayquant.pipeline.job_rows import JobRows
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
 from rayquant.pipeline.layout import Conversion
 from rayquant.pipeline.sizing import cut_lanes, cut_shards, save_interval
@@ -22,6 +22,8 @@ from rayquant.pipeline.streams import Streams
 from rayquant.pipeline.timing import StageClock
 from rayquant.pipeline.work_directory import Commit, Save, WorkDirectory, save_folder
 from rayquant.settings import Settings
+
+_ROWS_WITH_LOGPROBS = 8
 
 
 @dataclass
@@ -37,9 +39,12 @@ class LayerLoop:
     on_commit: Callable[[int, Commit], None]
     clock: StageClock
 
-    async def run(self, tasks: Dispatcher, rows: Rows) -> None:
-        self._lanes, self._last_save = cut_lanes(self.plan.execution, tasks.pool.count("dense")), time.monotonic()
-        streams = await self._catch_up(tasks, rows)
+    async def run(self, tasks: Dispatcher, rows: JobRows) -> None:
+        self._rows = rows
+        self._check_shards = cut_shards([len(row) for row in rows.checks])
+        self._lanes = cut_lanes(self.plan.execution, tasks.pool.count("dense"))
+        self._last_save = time.monotonic()
+        streams = await self._catch_up(tasks)
         under_way: deque[Task[None]] = deque()
         for layer in range(len(self.commits), self.end):
             streams = self._fitted_to_pool(tasks, streams)
@@ -47,23 +52,28 @@ class LayerLoop:
             solved, streams = await LayerSteps(tasks, self.plan, method_of(self.settings), layer).begin(streams)
             previous = under_way[-1] if under_way else None
             under_way.append(tasks.start(self._commit(tasks, layer, converted, solved, streams, previous)))
-            # A layer for each actor, and one to spare, bounds the activations and statistics that are held.
-            while len(under_way) > tasks.pool.count("dense"):
+            while len(under_way) > self._most_uncommitted(tasks):
                 await under_way.popleft()
         await tasks.gathered(under_way)
 
-    async def _catch_up(self, tasks: Dispatcher, rows: Rows) -> Streams:
+    def _most_uncommitted(self, tasks: Dispatcher) -> int:
+        """Each holds its outputs until it is checked and saved, so this bounds the activations behind a slow commit.
+
+        A pipeline needs a layer for each actor. Otherwise the one layer's outputs are the next one's inputs.
+        """
+        return tasks.pool.count("dense") if method_of(self.settings).is_pipelined else 1
+
+    async def _catch_up(self, tasks: Dispatcher) -> Streams:
         """Start from the latest sound activations, and replay the committed layers since."""
-        first, streams, self._checks = await self._restore(tasks, rows)
+        first, streams, self._checks = await self._restore(tasks)
         for layer in range(first, len(self.commits)):
             streams = streams.advanced(tasks, layer, self.commits[layer].parts)
             await self._checked(tasks, layer, self.commits[layer])
             await streams.pairs()
         return streams
 
-    async def _restore(self, tasks: Dispatcher, rows: Rows) -> tuple[int, Streams, Streams]:
-        check_shards = cut_shards([len(row) for row in rows.checks])
-        check_lanes = [range(len(check_shards))] if check_shards else []
+    async def _restore(self, tasks: Dispatcher) -> tuple[int, Streams, Streams]:
+        check_lanes = [range(len(self._check_shards))] if self._check_shards else []
 
         async def restored(own: Dispatcher, save: Save) -> tuple[int, Streams, Streams]:
             checks = Streams.restored(own, check_lanes, save.checks)
@@ -76,8 +86,8 @@ class LayerLoop:
                 tasks.listener(Notice(f"The activations saved before layer {save.next_layer} are damaged."))
                 self.work.drop_saves(after=save.next_layer - 1)
         needed, shards = method_of(self.settings).calibrates_on, self.plan.execution.shards
-        streams = Streams.embedded(tasks, self._lanes, shards, rows.calibration, needed)
-        return 0, streams, Streams.embedded(tasks, check_lanes, check_shards, rows.checks)
+        streams = Streams.embedded(tasks, self._lanes, shards, self._rows.calibration, needed)
+        return 0, streams, Streams.embedded(tasks, check_lanes, self._check_shards, self._rows.checks)
 
     def _fitted_to_pool(self, tasks: Dispatcher, streams: Streams) -> Streams:
         """Actors that have joined get lanes of their own."""
@@ -97,7 +107,7 @@ class LayerLoop:
             await previous
         commit, is_last = await self._checked(tasks, layer, await solved), layer == len(self.plan.layers) - 1
         if is_last and commit.check:
-            commit = replace(commit, scores=await compare_logits(tasks, self._checks))
+            commit = await self._scored(tasks, commit)
         commit = replace(commit, parts=(*(await converted).parts, *commit.parts), stage_seconds=self.clock.take())
         self.work.commit(layer, commit)
         self.commits.append(commit)
@@ -117,6 +127,17 @@ class LayerLoop:
         check, self._checks = compare_layer(tasks, self._checks, Weights(layer, commit.parts))
         return replace(commit, check=await check)
 
+    async def _scored(self, tasks: Dispatcher, commit: Commit) -> Commit:
+        """Scores without a standard error are not published. They only tell whether the model is ruined."""
+        found = await compare_logits(tasks, self._checks, keep_logprobs=self._rows.give_a_score)
+        scores = scores_of(found)
+        if not (scores and self._rows.give_a_score):
+            return replace(commit, scores=scores and replace(scores, kl_error=None))
+        numbers = [number for shard in self._check_shards for batch in shard.batches for number in batch]
+        by_number = dict(zip(numbers, found, strict=True))
+        logprobs = tuple(by_number[number].logprobs for number in range(_ROWS_WITH_LOGPROBS))
+        return replace(commit, scores=scores, logprobs=logprobs)
+
 
 async def convert(tasks: Dispatcher, layer: int | None, conversions: Sequence[Conversion]) -> Commit:
     """Nothing waits for these but the commit, so they fill time that actors would spend idle."""
@@ -132,4 +153,9 @@ def stop_if_blown_up(commit: Commit, settings: Settings) -> None:
         raise RayquantError(
             f"After layer {check.layer} the check rows' hidden states are off by {check.error:.0%}, so the model "
             "would be broken; use more bits or smaller groups, or go on from here with a higher --max-check-error."
+        )
+    if commit.scores and not commit.scores.kl <= settings.max_check_kl:
+        raise RayquantError(
+            f"The check rows' KL from the source is {commit.scores.kl:.3g}, so the model would be broken; "
+            "use more bits or smaller groups, or finish it as it is with a higher --max-check-kl."
         )

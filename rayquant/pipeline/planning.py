@@ -13,6 +13,7 @@ from rayquant.pipeline import family_limits, widening
 from rayquant.pipeline.earlier_run import EarlierRun
 from rayquant.pipeline.job_data import JobData
 from rayquant.pipeline.layout import Layout
+from rayquant.pipeline.model_facts import with_dtype, with_own_names
 from rayquant.pipeline.sizing import compute_dtype, memory_budget, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
@@ -20,13 +21,14 @@ from rayquant.settings import Settings
 
 class Planner:
     def __init__(self, settings: Settings, source: Source, earlier: EarlierRun | None = None) -> None:
-        self.earlier = earlier or EarlierRun()
+        earlier = earlier or EarlierRun()
+        source = with_dtype(with_own_names(source), earlier.model_dtype)
         self.source, self.scope = widening.fitted(settings, source)
         self.settings, self.facts = settings, self.scope.facts
         self.layout = Layout(self.scope)
         self.quantization_config = self.layout.quantization_config
         family_limits.check_expert_coverage(self.layout)
-        self.data = JobData.read(settings, source, self.facts)
+        self.data = JobData.read(settings, source, self.facts, earlier.digests)
         self.heads = attention_heads(self.facts.namer.skeleton.model.config)
         if (self.heads or 0) % settings.tensor_parallel:
             raise RayquantError(
