@@ -1,8 +1,16 @@
 from collections.abc import Sequence
 
+_LONGEST_MESSAGE = 1600
+
 
 class RayquantError(Exception):
     """A failure whose message is one sentence meant for the user."""
+
+    def __str__(self) -> str:
+        """A name from a wrong file can be of any length. The cause and the remedy are at the two ends."""
+        text = super().__str__()
+        half = _LONGEST_MESSAGE // 2
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} [...] {text[-half:]}"
 
 
 def first_line(error: BaseException) -> str:

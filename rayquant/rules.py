@@ -1,10 +1,14 @@
 """Per-module rules of a recipe, and the presets that are made of them."""
 
 import fnmatch
-import re
+import reprlib
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from rayquant import patterns
+from rayquant.errors import RayquantError
 
 
 def from_digits(value: Any) -> Any:
@@ -20,7 +24,7 @@ class Rule(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    match: str
+    match: str = Field(max_length=10_000)
     """A glob over a linear's whole name in the checkpoint, or `re:` and a regular expression."""
     keep: Literal["float", "source"] | None = None
     """A float linear may be rescaled with its neighbours. One kept as the source has it keeps its bytes."""
@@ -38,12 +42,22 @@ class Rule(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
-            re.compile(self.pattern)
-        except re.error as error:
-            raise ValueError(f"{self.match!r} is not a regular expression ({error})") from None
+            patterns.check_syntax(self.pattern)
+        except ValueError as error:
+            raise ValueError(f"{reprlib.repr(self.match)} is not a regular expression ({error})") from None
         if self.keep and (others := self.model_dump(exclude_none=True, exclude={"match", "keep"})):
             raise ValueError(f"a module that is kept is not quantized, so it cannot have {min(others)}")
         return self
+
+
+def check_matching_time(rules: Sequence[Rule], names: Collection[str]) -> None:
+    """A glob is translated so that it cannot backtrack much, and needs no trial."""
+    expressions = [rule.pattern for rule in rules if rule.match.startswith("re:")]
+    if (slow := patterns.first_slow(expressions, names)) is not None:
+        raise RayquantError(
+            f"The rule for 're:{expressions[slow]}' takes too long to match; "
+            "avoid a repeat inside a repeat, such as (.*)*."
+        )
 
 
 _ATTENTION = r"re:.*\.(self_attn|self_attention|attn|attention|linear_attn)\..*"

@@ -5,11 +5,11 @@ import os
 import reprlib
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from rayquant.calibration.sources import Sources
 from rayquant.errors import RayquantError
+from rayquant.limited_yaml import parse_yaml
 from rayquant.recipes import read_recipe
 from rayquant.rules import PRESETS, Bits, GroupSize, Rule, from_digits
 
@@ -26,18 +26,21 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
 }
 _FORMATS_OF = {"paroquant": ("paroquant",), "qqq": ("qqq", "compressed-tensors")}
 _CHECKPOINT_REVISION = "The branch, tag or commit of a checkpoint on the hub. By default main."
+_MAX_SECONDS = 10**9
+_MAX_EXPERTS = 10**6
+_LONGEST_NAME_SHOWN = 100
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
 
 
 def _from_path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(path, str) and "\0" in path:
+        raise ValueError("a path cannot hold a null character")
+    return path
 
 
 def _from_yaml(value: Any) -> Any:
-    try:
-        return yaml.safe_load(value) if isinstance(value, str) else value or ()
-    except yaml.YAMLError:
-        raise ValueError("it should be a list in YAML or JSON") from None
+    return parse_yaml(value) if isinstance(value, str) else value or ()
 
 
 def _from_percent(value: Any) -> Any:
@@ -50,7 +53,7 @@ def _from_percent(value: Any) -> Any:
 
 def _from_top_k(value: Any) -> Any:
     top_k = from_digits(value)
-    if top_k not in (None, "all") and not (type(top_k) is int and top_k > 0):
+    if top_k not in (None, "all") and not (type(top_k) is int and 0 < top_k <= _MAX_EXPERTS):
         raise ValueError("it should be a number of experts, or 'all'")
     return top_k
 
@@ -64,7 +67,7 @@ def _from_names(value: Any) -> Any:
 Engine = Literal["vllm", "sglang", "transformers", "rayquant"]
 EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
 Revision = Annotated[str | None, Field(min_length=1, max_length=255)]
-Location = Annotated[str | None, BeforeValidator(_from_path)]
+Location = Annotated[str | None, Field(max_length=4096), BeforeValidator(_from_path)]
 
 
 class ClusterSettings(BaseModel):
@@ -76,32 +79,46 @@ class ClusterSettings(BaseModel):
         None, description="Join the Ray cluster at this address. By default a private one starts on loopback."
     )
     workers: int | None = Field(
-        None, ge=1, description="Actors. By default one for each GPU, or else as many as the CPUs have room for."
+        None,
+        ge=1,
+        le=10_000,
+        description="Actors. By default one for each GPU, or else as many as the CPUs have room for.",
     )
     threads: int | None = Field(
-        None, ge=1, description="CPU threads for each actor. By default this machine's cores, up to 8."
+        None, ge=1, le=1024, description="CPU threads for each actor. By default this machine's cores, up to 8."
     )
     memory_budget: float | None = Field(
         None,
         gt=0,
+        le=10**6,
         description="GiB that an actor may spend on activations and expert groups. "
         "By default 4 on a CPU, and 60% of a GPU's memory.",
     )
     device: Literal["cpu", "cuda"] | None = Field(None, description="By default GPUs, if the cluster has any now.")
     expert_workers: int | None = Field(
-        None, ge=1, description="Set this many of the actors aside for experts. By default all actors share all work."
+        None,
+        ge=1,
+        le=10_000,
+        description="Set this many of the actors aside for experts. By default all actors share all work.",
     )
     dense_resource: str | None = Field(
         None, description="Put the actors that are not set aside only on nodes with this Ray resource."
     )
     expert_resource: str | None = Field(None, description="Put those for experts only on nodes with this Ray resource.")
     wait_for_nodes: float = Field(
-        0, ge=0, description="Seconds to wait for an autoscaler to add the nodes that the actors need."
+        0, ge=0, le=_MAX_SECONDS, description="Seconds to wait for an autoscaler to add the nodes that the actors need."
     )
-    actor_timeout: float = Field(120, gt=0, description="Seconds of silence after which an actor is replaced.")
-    task_timeout: float = Field(14400, gt=0, description="Seconds after which a task is taken to hang, and is redone.")
+    actor_timeout: float = Field(
+        120, gt=0, le=_MAX_SECONDS, description="Seconds of silence after which an actor is replaced."
+    )
+    task_timeout: float = Field(
+        14400, gt=0, le=_MAX_SECONDS, description="Seconds after which a task is taken to hang, and is redone."
+    )
     object_store: float | None = Field(
-        None, ge=0.08, description="GiB for a private Ray's object store. By default 15% of the machine's memory."
+        None,
+        ge=0.08,
+        le=10**6,
+        description="GiB for a private Ray's object store. By default 15% of the machine's memory.",
     )
     spill_dir: Location = Field(None, description="Where a private Ray spills. By default its temporary folder.")
     download: bool | None = Field(
@@ -168,21 +185,31 @@ class ResultSettings(BaseModel):
     tensor_parallel: int = Field(
         1,
         ge=1,
+        le=1024,
         description="Choose a group size that fits each rank's slice on this many GPUs, "
         "and widen the MLPs with zero channels if none does, or if SGLang needs it and no group size is given.",
     )
     clip: bool = Field(True, description="Whether awq searches for a clipping of each group.")
     weight_term: bool = Field(True, description="Whether awq also tries scales that depend on the weights' sizes.")
     samples: int | None = Field(
-        None, ge=1, description="The most calibration rows to use. By default 128 from a file, or 32 self-sampled."
+        None,
+        ge=1,
+        le=10**9,
+        description="The most calibration rows to use. By default 128 from a file, or 32 self-sampled.",
     )
-    tokens: int | None = Field(None, ge=1, description="Instead of samples: as many rows as give this many tokens.")
+    tokens: int | None = Field(
+        None, ge=1, le=10**11, description="Instead of samples: as many rows as give this many tokens."
+    )
     tokens_per_expert: int | None = Field(
-        None, ge=1, description="Instead of samples: as many rows as give each expert this many tokens on average."
+        None,
+        ge=1,
+        le=10**9,
+        description="Instead of samples: as many rows as give each expert this many tokens on average.",
     )
     seq_len: int | None = Field(
         None,
         ge=2,
+        le=10**8,
         description="The most tokens in a row; longer rows are split. "
         "By default 2048 for text, 512 when self-sampled, and the model's context length for rows of input_ids.",
     )
@@ -193,16 +220,21 @@ class ResultSettings(BaseModel):
     added_tokens: int | None = Field(
         None,
         ge=0,
+        le=10**9,
         description="Tokens that the model writes itself, beside the calibration rows, if it fits one actor. "
         "By default none, and for tuned as many as the rows have, up to 32,768.",
     )
     seed: int = Field(0, ge=0, lt=2**32, description="For shuffling, self-sampling and training.")
     damping: float = Field(
-        0.1, ge=0, description="The share of its own diagonal that is added to a Gram matrix before GPTQ factorises it."
+        0.1,
+        ge=0,
+        le=1000,
+        description="The share of its own diagonal that is added to a Gram matrix before GPTQ factorises it.",
     )
     min_expert_tokens: Annotated[float, BeforeValidator(_from_percent)] = Field(
         32,
         ge=0,
+        le=10**11,
         description="An expert that gets fewer calibration tokens is starved. "
         "A count, or a share of all tokens such as 0.5% or 0.005.",
     )
@@ -217,7 +249,10 @@ class ResultSettings(BaseModel):
         "The activations passed on keep the model's own routing.",
     )
     max_expert_tokens: int = Field(
-        32768, ge=1, description="An expert that gets more calibration tokens is solved on an even sample of this many."
+        32768,
+        ge=1,
+        lt=2**63,
+        description="An expert that gets more calibration tokens is solved on an even sample of this many.",
     )
     rounding: bool = Field(
         True,
@@ -299,8 +334,8 @@ class EvalSettings(ClusterSettings):
 
     text: Sources = Field(min_length=1, description="The data to score on.")
     revision: Revision = Field(None, description="The branch, tag or commit of MODEL on the hub. By default main.")
-    samples: int = Field(8, ge=1, description="The most rows to score.")
-    seq_len: int | None = Field(None, ge=2, description="The most tokens in a row. By default 512.")
+    samples: int = Field(8, ge=1, le=10**9, description="The most rows to score.")
+    seq_len: int | None = Field(None, ge=2, le=10**8, description="The most tokens in a row. By default 512.")
 
 
 class ExportSettings(BaseModel):
@@ -342,7 +377,7 @@ class LoadSettings(BaseModel):
 class GenerateSettings(LoadSettings):
     """Everything that `rayquant generate` takes."""
 
-    max_tokens: int = Field(128, ge=1, description="The most tokens to write.")
+    max_tokens: int = Field(128, ge=1, le=10**9, description="The most tokens to write.")
     temperature: float = Field(0, ge=0, description="0 always takes the likeliest token.")
     seed: int = Field(0, ge=0, lt=2**32, description="For a temperature above 0.")
     chat: bool | None = Field(None, description="Put the prompt in the chat template. By default if there is one.")
@@ -357,8 +392,8 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
     if given.keys() & set(_DATA_SIZES):
         values = {name: value for name, value in values.items() if name not in _DATA_SIZES}
     values |= given
-    for name in sorted(values.keys() - model.model_fields.keys()):
-        raise _unknown("setting", name, model)
+    if unknown := values.keys() - model.model_fields.keys():
+        raise _unknown("setting", min(unknown), model)
     try:
         return model(**values)
     except ValidationError as error:
@@ -374,5 +409,6 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
 
 
 def _unknown(kind: str, name: str, model: type[BaseModel]) -> RayquantError:
+    name = name[:_LONGEST_NAME_SHOWN]
     nearest = difflib.get_close_matches(name, model.model_fields, n=1, cutoff=0)[0]
     return RayquantError(f"There is no {kind} {name!r}; the nearest is {nearest!r}.")

@@ -1,12 +1,14 @@
 """PEFT's files for a LoRA adapter. One in a checkpoint's `adapter` folder counts as part of its linears."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rayquant import patterns
 from rayquant.errors import RayquantError
-from rayquant.formats.tensor_files import Entry, read_header, read_json
+from rayquant.formats.json_files import read_json
+from rayquant.formats.tensor_files import Entry, read_header
 from rayquant.storage import Folder
 
 FOLDER, CONFIG_FILE, WEIGHTS_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"
@@ -39,19 +41,42 @@ def _target(module: str) -> str:
 
 def read_pairs(folder: Folder) -> dict[str, tuple[Entry, Entry, float]]:
     """By module: A, B, and what their product is multiplied by. Anything but plain pairs of matrices is refused."""
-    config, entries, pairs = read_json(folder, CONFIG_FILE), read_header(folder, WEIGHTS_FILE), {}
+    config = read_json(folder, CONFIG_FILE)
+    entries = read_header(folder, WEIGHTS_FILE)
     if config.get("peft_type") != "LORA" or config.get("use_dora"):
         raise RayquantError(f"{folder} is not a plain LoRA adapter.")
+    pairs = {}
     for key in entries:
         module = match[1] if (match := _PEFT_KEY.fullmatch(key)) else ""
         down, up = (entries.get(peft_key(f"{module}.{leaf}")) for leaf in LEAVES)
         if not (down and up and len(down.shape) == len(up.shape) == 2 and 0 < down.shape[0] == up.shape[1]):
             raise RayquantError(f"{folder / WEIGHTS_FILE} holds {key}, which is not one of a pair of LoRA matrices.")
-        patterns = (config.get("alpha_pattern") or {}).items()
-        own = (alpha for name, alpha in patterns if re.fullmatch(rf"(.*\.)?({name})", module))
-        divisor = down.shape[0] ** (0.5 if config.get("use_rslora") else 1)
-        pairs[module] = down, up, next(own, config.get("lora_alpha", 8)) / divisor
-    return pairs
+        pairs[module] = down, up
+    try:
+        alphas = _alphas(config, pairs)
+    except ValueError as error:
+        raise RayquantError(f"The alphas in {folder / CONFIG_FILE} cannot be used ({error}).") from None
+    power = 0.5 if config.get("use_rslora") else 1
+    return {module: (down, up, alphas[module] / down.shape[0] ** power) for module, (down, up) in pairs.items()}
+
+
+def _alphas(config: Mapping[str, Any], modules: Collection[str]) -> dict[str, float]:
+    """Each module's. The keys of `alpha_pattern` are regular expressions for the end of a module's name."""
+    default = config.get("lora_alpha", 8)
+    by_pattern = config.get("alpha_pattern") or {}
+    if not isinstance(by_pattern, dict) or not all(map(_is_alpha, (default, *by_pattern.values()))):
+        raise ValueError("each should be a number")
+    expressions = {rf"(.*\.)?({name})": alpha for name, alpha in by_pattern.items()}
+    for expression in expressions:
+        patterns.check_syntax(expression)
+    if patterns.first_slow(list(expressions), modules) is not None:
+        raise ValueError("one of alpha_pattern takes too long to match")
+    compiled = [(re.compile(expression), alpha) for expression, alpha in expressions.items()]
+    return {module: next((alpha for one, alpha in compiled if one.fullmatch(module)), default) for module in modules}
+
+
+def _is_alpha(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e9
 
 
 def own_entries(checkpoint: Folder) -> dict[str, Entry]:
