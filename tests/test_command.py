@@ -51,7 +51,7 @@ def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, 
     command = Command(*arguments)
     assert command.finish() == 0
     assert "Resuming with" in command.stderr
-    assert "Check rows" in command.stdout
+    assert "Relative error" in command.stdout
     assert digests(out) == wanted
     assert not command.leftovers()
     assert digests(quantize(deep_model, "on the tests' own Ray", method="gptq")) == wanted

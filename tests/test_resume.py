@@ -47,7 +47,7 @@ def test_a_crash_resumes_from_saved_or_replayed_activations(quantize, models, me
     assert len(list((tmp_path / "work").glob("activations-*"))) == (0 if save_every else 2)
     assert digests(quantize(source, workers=2, **settings)) == wanted
     assert layers_done(quantize) == [3]
-    assert quantize.summary.report.scores == report.scores
+    assert quantize.summary.report.checks == report.checks
     assert not (tmp_path / "work").exists()
 
 
@@ -64,7 +64,7 @@ def test_a_crash_in_assembly_quantizes_nothing_again(quantize, models):
         quantize(models("mixtral"), on_event=crash_at(lambda event: event == Stage("assembling")))
     assert digests(quantize(models("mixtral")), "[!r]*.json") == wanted
     assert layers_done(quantize) == []
-    assert quantize.summary.report.scores
+    assert len(quantize.summary.report.checks) == 2
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])

@@ -56,7 +56,7 @@ def test_older_work_resumes_from_its_layer_and_its_activations(stored, monkeypat
     assert {stage.layer for stage in stages} == {None, 1}
     assert [record.module for record in summary.report.records] == [r.module for r in unbroken.summary.report.records]
     assert summary.finished
-    assert summary.report.scores.kl < 3 * unbroken.summary.report.scores.kl
+    assert summary.report.checks[-1].error < 3 * unbroken.summary.report.checks[-1].error
 
 
 @pytest.mark.parametrize("folder", ["layer-0000", "activations-0001"])

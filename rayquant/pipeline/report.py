@@ -36,7 +36,11 @@ def report_of(commits: Sequence[Commit], later_seconds: Mapping[str, float], ext
     """`later_seconds` are those of the tasks that ended after the last commit."""
     records = tuple(record for commit in (*commits, *extras) for record in commit.records)
     seconds = added_up([*(commit.stage_seconds for commit in commits), later_seconds])
-    return Report(records, tuple(commit.check for commit in commits if commit.check), commits[-1].scores, seconds)
+    checks = tuple(commit.check for commit in commits if commit.check)
+    scores = commits[-1].scores
+    # Only held-out rows, enough for a standard error, give a score.
+    published = scores if scores and scores.kl_error is not None else None
+    return Report(records, checks, published, seconds)
 
 
 def encode_report(report: Report, origin: Origin) -> bytes:
