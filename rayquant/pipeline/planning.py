@@ -86,8 +86,7 @@ class Planner:
     def cautions(self) -> Iterator[str]:
         """What the user would otherwise find out only after the job."""
         yield from self.data.cautions
-        if unread := self.source.unread_weights():
-            yield f"Not copied, because the model's index does not list them: {', '.join(unread)}."
+        yield from self.source.cautions()
         if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
             yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
         if self.source.paddings:
