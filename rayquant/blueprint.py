@@ -31,11 +31,20 @@ class Node:
 
 
 @dataclass(frozen=True)
+class SpillDisk:
+    folder: str
+    holds_store: bool
+    """Whether the object store itself is on disk, for lack of shared memory."""
+
+
+@dataclass(frozen=True)
 class Cluster:
     hardware: Hardware
     threads: int
     nodes: tuple[Node, ...]
     """Those with actors."""
+    spill: SpillDisk | None = None
+    """Known only for a private Ray."""
 
     @property
     def workers(self) -> int:
@@ -104,6 +113,11 @@ class Execution:
     """How many tokens it has room to take past the experts together."""
     tile_weights: int = 0
     """How many weights of a dense matrix one task rounds."""
+
+    @property
+    def shared_rows_bytes(self) -> int:
+        """Room for the experts' inputs on a GPU. A CPU reads them in the object store just as fast."""
+        return 0 if self.hardware.device == "cpu" else self.memory_budget // 3
 
     @property
     def tokens(self) -> int:

@@ -26,6 +26,13 @@ class Held(Stored):
         """A copy, as the object store gives."""
         return copy.deepcopy(self.reference)
 
+    def view(self):
+        return self.reference
+
+    @property
+    def key(self):
+        return id(self.reference)
+
 
 class InProcessPool:
     def __init__(self, settings):
@@ -33,6 +40,9 @@ class InProcessPool:
 
     def count(self, role):
         return 1
+
+    def nodes(self):
+        return self.cluster().nodes
 
     def cluster(self):
         return private_cluster(self.settings)

@@ -12,8 +12,10 @@ import torch
 from faults import after_call, raising, signalled
 
 from rayquant import RayquantError, status
+from rayquant.actors.failures import ActorLost
 from rayquant.actors.launcher import Launcher
 from rayquant.actors.pool import Pool
+from rayquant.actors.roster import Roster
 from rayquant.events import LayerDone, TaskDone
 from rayquant.kernels.fast_path import FastPath
 from rayquant.storage import Folder
@@ -85,6 +87,40 @@ def test_a_task_that_always_kills_its_actor_is_given_up(job, faults):
         job.run(workers=2)
     job.finishes_unchanged()
     assert layers_done(job) == [1]
+
+
+def test_actors_are_asked_for_until_one_survives_its_start(job, faults, monkeypatch):
+    import ray
+
+    admit, doomed = Roster._admit, []
+
+    async def admit_unless_doomed(roster, member):
+        if member.number > 0 and len(doomed) < 3:
+            doomed.append(member)
+            raise ActorLost("its node ran out of host memory")
+        await admit(roster, member)
+
+    monkeypatch.setattr(Roster, "_admit", admit_unless_doomed)
+    monkeypatch.setattr("rayquant.actors.roster._LONGEST_PAUSE_SECONDS", 0.1)
+    faults.at("advancing", 0, after=lambda pool, member: ray.kill(member.handle))
+    job.finishes_unchanged(workers=1)
+    assert len(doomed) == 3
+    assert job.notices.count("An actor failed to start because its node ran out of host memory") == 1
+
+
+def test_a_job_that_gets_no_actor_names_why_they_failed(job, monkeypatch):
+    async def never_admit(roster, member):
+        raise ActorLost("its node ran out of host memory")
+
+    monkeypatch.setattr(Roster, "_admit", never_admit)
+    with pytest.raises(RayquantError, match="failed to start, the last because its node ran out of host memory"):
+        job.run(wait_for_nodes=1)
+
+
+def test_a_gpu_that_fails_costs_one_task(job, faults):
+    faults.at("solving experts", 1, inside=after_call(SWEEP, raising(RuntimeError("CUDA error: unspecified failure"))))
+    job.finishes_unchanged(workers=2)
+    assert "its GPU failed (CUDA error: unspecified failure)" in job.notices
 
 
 def test_an_actor_that_cannot_start_is_not_tried_again(cold_job, monkeypatch):

@@ -111,7 +111,8 @@ def test_the_threshold_can_be_a_share_and_the_cap_is_reported(quantize, models):
     experts = [row for row in report_of(out) if row["expert"] is not None]
     assert {bool(row["fallback"]) for row in experts} == {True, False}
     assert all(bool(row["fallback"]) == (row["tokens"] < least) for row in experts)
-    assert all(400 < row["kept_tokens"] <= 505 for row in experts if row["tokens"] > 1000)
+    assert all(row["kept_tokens"] == min(500, row["tokens"]) for row in experts)
+    assert any(row["tokens"] > 1000 for row in experts)
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "refined"])

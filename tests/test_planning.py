@@ -128,3 +128,28 @@ def test_a_wide_solve_is_split_into_tiles_that_are_as_good(quantize, models, mon
     assert quantize.events.count(Stage("solving mlp", 0)) == 4 + 1
     assert [row["module"] for row in tiled] == [row["module"] for row in whole]
     assert [row["error"] for row in tiled] == pytest.approx([row["error"] for row in whole], rel=0.25)
+
+
+def test_saves_and_spill_count_against_their_disks(models, tmp_path, monkeypatch):
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [[3, n % 200, n // 200, 4] * 64 for n in range(400)])
+    settings = {"calibration": rows, "samples": 400, "object_store": 0.08, "spill_dir": tmp_path / "spill"}
+    monkeypatch.setattr("rayquant.actors.startup._is_connected", lambda: False)
+    forecast = rayquant.plan(models("mixtral"), tmp_path / "out", **settings)
+    assert not forecast.shortfalls
+    assert forecast.spill_bytes > forecast.object_store_bytes - 0.08 * 2**30 > 0
+    monkeypatch.setattr("rayquant.pipeline.disk_space.SPILL_DISK_LIMIT", 1)
+    needed = forecast.output_bytes + forecast.work_directory_bytes + forecast.spill_bytes
+    monkeypatch.setattr("rayquant.storage.Folder.free_bytes", lambda folder: needed - 1)
+    (shortfall,) = rayquant.plan(models("mixtral"), tmp_path / "out", **settings).shortfalls
+    assert f"{tmp_path / 'spill'} needs" in shortfall
+    assert "another --work-dir" in shortfall
+
+
+def test_an_actors_memory_is_near_what_plan_says_for_a_long_row(nodes, tmp_path):
+    """gpt-oss has no fused attention, so its scores grow with the square of a row's length."""
+    source = tiny.save_model("gpt_oss", tmp_path / "source", max_position_embeddings=8192)
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [[3 + n % 200 for n in range(5120)]])
+    settings = {"calibration": rows, "group_size": 32, "threads": 1, "workers": 1, "device": "cpu", "method": "gptq"}
+    summary = rayquant.quantize(source, tmp_path / "out", stop_after_layer=0, **settings)
+    measured = max(record.peak_memory_bytes for record in summary.report.records)
+    assert 0.65 < measured / rayquant.plan(source, **settings).actor_memory_bytes < 1.3

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rayquant.actors.calibration_routing import Routing
 from rayquant.kernels import fast_path, grouped_products
 from rayquant.kernels.fast_path import FastPath, FastPathWarning
 from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
@@ -66,13 +65,3 @@ def test_grouped_products_give_the_sums_of_single_experts(fast_here, monkeypatch
     monkeypatch.setattr(fast_path, "DEVICE_TYPES", set())
     (single,) = expert_sums([call], [group])
     assert (grouped - single).norm() < 0.01 * single.norm()
-
-
-@pytest.mark.parametrize(("lends_all", "lent"), [(False, [2]), (True, [2, 3])])
-def test_an_expert_is_lent_only_tokens_that_are_not_its_own(lends_all, lent):
-    def call(chosen):
-        return ExpertCall(torch.zeros(4, 8), torch.tensor(chosen), torch.ones(4, len(chosen[0])))
-
-    wider = None if lends_all else call([[1, 0, 2], [0, 1, 3], [0, 2, 1], [2, 3, 0]])
-    routing = Routing(call([[1, 1], [0, 1], [0, 2], [2, 3]]), wider, lends_all)
-    assert routing.sample(1, 9)[0].tolist() == [0, 0, 1, *lent]

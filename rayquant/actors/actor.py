@@ -1,13 +1,14 @@
 """The Ray actor. It imports torch only once it runs, so the driver can start it before importing torch itself."""
 
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
-from rayquant.actors.messages import Assignment, Outcome, Usage, traffic
+from rayquant.actors.messages import Assignment, Outcome, Usage, reception, traffic
 from rayquant.blueprint import Hardware
 from rayquant.storage.filesystems import Credentials
 
@@ -18,14 +19,18 @@ class Actor:
     """Tasks are functions of their arguments and of storage. All that an actor keeps between them is a cache."""
 
     def __init__(self, threads: int) -> None:
+        if gpus := ray.get_gpu_ids():
+            # Ray can be told to leave this alone, and then every actor would take the node's first GPU.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         # What these imports make lives as long as the actor, and searching it for garbage takes a second.
         gc.disable()
         from rayquant.actors import device, transport, worker
 
         gc.freeze()
         gc.enable()
-        self.devices, self.transport, self.make_worker = device, transport, worker.Worker
-        self.device = device.claim(threads, has_gpu=bool(ray.get_gpu_ids()))
+        self.devices = device
+        self.make_worker = worker.Worker
+        self.device = device.claim(threads, has_gpu=bool(gpus))
         self.hardware = device.describe(self.device)
         self.worker: worker.Worker | None = None
         traffic.node = ray.get_runtime_context().get_node_id()
@@ -50,7 +55,7 @@ class Actor:
     def run(self, task: Task, arguments: tuple[Any, ...], epoch: int, upcoming: tuple[int, range] | None) -> Any:
         """`upcoming` is the layer and experts of the task that is likely to come next."""
         assert self.worker
-        self.transport.receive_on(self.device)
+        reception.device = self.device
         self.devices.reset_peak_memory(self.device)
         self.worker.begin_task(epoch, upcoming)
         return self._results(task, arguments)

@@ -1,6 +1,5 @@
 """Tasks on the sites of a layer: choose channel scales, round the linears tile by tile, and refit the routers."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -24,7 +23,6 @@ from rayquant.models.structure import Site
 
 Scales = Mapping[str, Stored[Tensor]]
 
-_QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|qk|qkv|query|key)(_|$)", re.IGNORECASE)
 # The scales that all experts share are judged on this many rows of each of this many.
 _SAMPLED_EXPERTS, _SAMPLED_EXPERT_ROWS = 8, 64
 
@@ -75,7 +73,7 @@ def solve_tile(
     # Plain rounding takes the weights in their own dtype.
     spans = [_folded(worker, layer, one.key, fetched)[rows.start : rows.stop] for one, rows in tile.spans]
     weight = joined(spans).float() if statistics else joined(spans)
-    softmax = torch.cat([torch.full([len(rows)], bool(_QUERY_OR_KEY.search(one.name))) for one, rows in tile.spans])
+    softmax = torch.cat([torch.full([len(rows)], one.feeds_softmax) for one, rows in tile.spans])
     builder.add_rounded([matrix], weight[None], statistics, tile.treatment, softmax.to(worker.device))
     return Outcome(builder.records, (list(builder.pieces.values()),))
 

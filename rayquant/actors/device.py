@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from rayquant.actors.host_memory import HostMemory
 from rayquant.actors.launcher import default_threads, place
-from rayquant.actors.startup import private_cpus, private_memory
+from rayquant.actors.startup import private_cpus, private_spill
 from rayquant.blueprint import Cluster, Hardware, Node
+from rayquant.errors import RayquantError, first_line
 from rayquant.kernels.fast_path import failed_checks
 from rayquant.kernels.products import fast_dtype
 from rayquant.models.attention import use_chunked_attention
@@ -21,10 +23,24 @@ from rayquant.version import __version__
 def claim(threads: int, has_gpu: bool) -> torch.device:
     """An actor that was given no GPU may still see others', so the scheduler's word comes first."""
     torch.set_num_threads(threads)
-    if not (has_gpu and torch.cuda.is_available()):
+    if not has_gpu:
         use_chunked_attention()
         return torch.device("cpu")
-    return torch.device("cuda", 0)
+    return _working_gpu()
+
+
+def _working_gpu() -> torch.device:
+    """Tried out, so that a GPU which has failed does not get an actor again."""
+    device = torch.device("cuda", 0)
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()
+    # A build without CUDA fails an assertion, and a missing driver raises a RuntimeError.
+    except (AssertionError, RuntimeError) as error:
+        raise RayquantError(
+            f"torch cannot use the GPU ({first_line(error)}); mend that, or pass --device cpu"
+        ) from None
+    return device
 
 
 def allow_fast_products(compute_dtype: torch.dtype) -> None:
@@ -52,8 +68,10 @@ def private_cluster(settings: ClusterSettings) -> Cluster:
         {"CPU": float(private_cpus(settings)), "GPU": torch.cuda.device_count()},
     )
     placement = place([resources], settings, threads)
-    node = Node(platform.node(), placement.workers, *private_memory(settings))
-    return Cluster(describe(torch.device("cuda" if placement.gpus else "cpu")), threads, (node,))
+    memory = HostMemory.for_private_ray(settings)
+    node = Node(platform.node(), placement.workers, memory.process_bytes, memory.store_bytes)
+    hardware = describe(_working_gpu() if placement.gpus else torch.device("cpu"))
+    return Cluster(hardware, threads, (node,), private_spill(settings, memory))
 
 
 def notices() -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from rayquant.actors.expert_statistics import BothStreams, OurStream, SourceStre
 from rayquant.actors.messages import GroupInputs, Outcome, Solved, Weights
 from rayquant.actors.rounding import Matrix, PartBuilder, check_is_fed, gets_no_solver, problem_of
 from rayquant.actors.routed_rows import RoutedRows
+from rayquant.actors.routing_tasks import rows_of_group
 from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
@@ -21,6 +22,7 @@ from rayquant.models.naming import projection_shapes
 
 def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solved]:
     """Gate and up together, then down."""
+    worker.shared.use_for(layer)
     source, builder = next(worker.expert_groups(Weights(layer), [inputs.ids])), PartBuilder(worker, layer)
     treatment = worker.plan.expert_treatment(layer)
     assert treatment
@@ -36,7 +38,7 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
     statistics = calibration.down(replace(group, first=builder.values(firsts)), down_scales) if calibration else None
     builder.add_rounded(downs, group.down, statistics, treatment)
     if inputs.held_out and treatment.trains and isinstance(calibration, BothStreams):
-        held_out = inputs.held_out.get()
+        held_out = rows_of_group(worker, inputs.held_out)
         for index, pair in enumerate(zip(firsts, downs, strict=True)):
             pieces = [builder.pieces[module] for matrix in pair for module, _ in matrix.modules]
             if start := [piece.weight for piece in pieces if isinstance(piece.weight, Quantized)]:
@@ -67,10 +69,10 @@ def _matrices(worker: Worker, layer: int, inputs: GroupInputs) -> tuple[list[Mat
 def _calibration(worker: Worker, source: ExpertGroup, inputs: GroupInputs, scales: Tensor | None) -> OurStream | None:
     if worker.method.calibrates_on == "nothing":
         return None
-    routed = RoutedRows.join([lane.get() for lane in inputs.rows])
+    routed = rows_of_group(worker, inputs.rows)
     if inputs.pooled:
         unrouted = RoutedRows.join([lane.get() for lane in inputs.unrouted])
-        return BothStreams(source, routed, scales, inputs.pooled.get(), unrouted)
+        return BothStreams(source, routed, scales, worker.shared.statistics(inputs.pooled), unrouted)
     return (SourceStream if worker.method.calibrates_on == "source" else OurStream)(source, routed, scales)
 
 

@@ -1,7 +1,12 @@
 """Ray's errors, as what is to be done about them."""
 
+import re
+
 from rayquant.actors.messages import DamagedSave
 from rayquant.errors import RayquantError, first_line
+
+_DEVICE_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP) (error: )?out of memory|_STATUS_ALLOC_FAILED")
+_DEVICE_FAULT = re.compile(r"((CUDA|HIP|cuDNN|cusolver) error|Triton Error \[CUDA\]):.*")
 
 
 class ActorLost(RayquantError):
@@ -22,15 +27,21 @@ def classified(error: BaseException, spill_directory: str | None) -> RayquantErr
     if isinstance(cause, exceptions.RayActorError) and cause is error:
         if cause.actor_init_failed:
             # A constructor's own error is the last line of Ray's account.
-            return RayquantError(f"an actor could not start ({str(cause).strip().splitlines()[-1]})")
+            reason = str(cause).strip().splitlines()[-1].removeprefix("rayquant.errors.RayquantError: ")
+            return RayquantError(f"an actor could not start ({reason})")
         return ActorLost("its process or node died")
     if isinstance(cause, exceptions.ObjectLostError | exceptions.RayActorError | exceptions.NodeDiedError):
         return DataLost("activations were lost with a node")
     if isinstance(cause, exceptions.OutOfDiskError | exceptions.ObjectStoreFullError):
         where = spill_directory or "Ray's spill directory"
         return RayquantError(f"the object store is full, and there is no room in {where}")
-    if type(cause).__name__ == "OutOfMemoryError":
-        return RayquantError("the device ran out of memory; lower --memory-budget")
     if isinstance(cause, RayquantError):
         return (DamagedSave if isinstance(cause, DamagedSave) else RayquantError)(first_line(cause))
+    # By its text, since Ray wraps an error that is raised while a stored tensor is opened.
+    account = f"{type(cause).__name__}: {cause}"
+    if _DEVICE_OUT_OF_MEMORY.search(account):
+        return RayquantError("the device ran out of memory; lower --memory-budget")
+    if fault := _DEVICE_FAULT.search(account):
+        # CUDA cannot go on in a process once it has failed there.
+        return ActorLost(f"its GPU failed ({fault[0].strip()})")
     return RayquantError(f"{type(cause).__name__}: {first_line(cause)}")

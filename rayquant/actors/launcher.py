@@ -97,6 +97,7 @@ class Launcher:
         placement, resource = self.placement, self._resources[role]
         # NumPy's products are tiny, and its threads would spin against torch's.
         variables = {"OMP_NUM_THREADS": str(self.threads), "OPENBLAS_NUM_THREADS": "1", **_MEMORY_SETTINGS}
+        variables["TRANSFORMERS_VERBOSITY"] = "error"
         if placement.cpus < self.threads and not placement.gpus:
             variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other actors
         return self._actor.options(

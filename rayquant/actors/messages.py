@@ -1,7 +1,7 @@
 """What the driver and the actors say to each other. Tensors travel only as references."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -15,17 +15,28 @@ from rayquant.storage import Folder
 Value = TypeVar("Value")
 
 
+class _Reception(threading.local):
+    """How this thread opens stored tensors. The sender names the function that does, so that takes no arguments."""
+
+    device: Any = "cpu"
+    maps = False
+    bytes = 0
+
+
+reception = _Reception()
+
+
 class _Traffic:
     """Counts the bytes of tensors that came to this actor from other nodes."""
 
     def __init__(self) -> None:
-        self.node, self.opened = "", threading.local()
-        self._fetched: set[str] = set()
+        self.node = ""
+        self._fetched: set[Hashable] = set()
         self._count = 0
 
     def note(self, stored: "Stored[Any]", size: int) -> None:
-        if stored.node != self.node and (name := stored.reference.hex()) not in self._fetched:
-            self._fetched.add(name)
+        if stored.node != self.node and stored.key not in self._fetched:
+            self._fetched.add(stored.key)
             self._count += size
 
     def take_count(self) -> int:
@@ -45,12 +56,27 @@ class Stored(Generic[Value]):
     node: str
     """Where it was made."""
 
+    @property
+    def key(self) -> Hashable:
+        """Names the value without keeping it alive."""
+        name: str = self.reference.hex()
+        return name
+
     def get(self) -> Value:
+        """A copy on the actor's device."""
+        return self._open(maps=False)
+
+    def view(self) -> Value:
+        """On the host, in the store's own memory, which must not be written to."""
+        return self._open(maps=True)
+
+    def _open(self, maps: bool) -> Value:
         import ray
 
-        traffic.opened.bytes = 0
+        reception.maps = maps
+        reception.bytes = 0
         value: Value = ray.get(self.reference)
-        traffic.note(self, traffic.opened.bytes)
+        traffic.note(self, reception.bytes)
         return value
 
 
@@ -137,6 +163,40 @@ class Lane:
     activations: Stored[Any]
 
 
+class RoutedCounts(NamedTuple):
+    """For each expert, a lane's tokens that the model sends to it, and those that it is lent for calibration."""
+
+    own: list[int]
+    lent: list[int]
+
+
+class Quota(NamedTuple):
+    """An expert has `total` tokens, of which `kept` are used, and `before` are in earlier lanes."""
+
+    before: int
+    total: int
+    kept: int
+
+
+class Selection(NamedTuple):
+    """Which of a lane's tokens a group of experts is calibrated on."""
+
+    experts: range
+    own: Sequence[Quota]
+    lent: Sequence[Quota]
+
+
+class LaneRows(NamedTuple):
+    """A lane's inputs to the experts, with each token once."""
+
+    routing: Stored[Any]
+    matrices: Stored[Any]
+
+
+GroupRows = Sequence[tuple[LaneRows, Selection] | Stored[Any]]
+"""For each lane, where a group's rows are to be gathered from, or those rows."""
+
+
 @dataclass(frozen=True)
 class GroupInputs:
     """What the task of one group of experts works from."""
@@ -144,11 +204,10 @@ class GroupInputs:
     ids: range
     tokens: list[int]
     """Routed to each of them."""
-    rows: Sequence[Stored[Any]]
-    """From each lane."""
+    rows: GroupRows
     unrouted: Sequence[Stored[Any]]
     """From each lane, tokens that every group gets."""
-    held_out: Stored[Any] | None
+    held_out: GroupRows
     scales: Stored[Any] | None
     """On the input that all experts share."""
     pooled: Striped[Any] | None

@@ -33,10 +33,6 @@ class Pass(NamedTuple):
     """Of each batch."""
     run: ShardRun
 
-    @property
-    def tokens(self) -> int:
-        return sum(ids.numel() for ids in self.ids)
-
 
 @dataclass
 class _Held:
@@ -45,6 +41,23 @@ class _Held:
     loaded: LoadedLayer
     kept: dict[int, Pass] = field(default_factory=dict)
     inputs: dict[int, list[Batch]] = field(default_factory=dict)
+    _bytes: dict[int, int] = field(default_factory=dict)
+
+    def keep(self, number: int, one: Pass, room_bytes: int) -> None:
+        """Whole while there is room. Then passes are made lean, which spares attention for several times the tokens."""
+        self.kept[number] = one
+        self._bytes[number] = one.run.held_bytes()
+        for other in reversed(self.kept):
+            if self._fits(room_bytes):
+                return
+            if not self.kept[other].run.is_lean:
+                self.kept[other].run.make_lean()
+                self._bytes[other] = self.kept[other].run.held_bytes()
+        if not self._fits(room_bytes):
+            del self.kept[number]
+
+    def _fits(self, room_bytes: int) -> bool:
+        return len(self.kept) == 1 or sum(self._bytes[number] for number in self.kept) <= room_bytes
 
 
 class Passes:
@@ -53,19 +66,23 @@ class Passes:
         self._held: dict[bool, _Held] = {}
 
     def of(self, weights: Weights, lane: Lane, *, last_use: bool = False) -> Iterator[Pass]:
-        """A pass for each shard. One that is not kept is slimmed once the caller asks for the next."""
-        held, room = self._hold(weights), self.worker.plan.execution.resident_tokens
+        """A pass for each shard. It is kept, or made smaller, once the caller asks for the next."""
+        self.worker.shared.use_for(None)
+        held = self._hold(weights)
+        plan = self.worker.plan
+        token_bytes = self.worker.skeleton.dtype.itemsize * max(layer.kept_values for layer in plan.layers)
         for number in lane.shards:
             if not (one := held.kept.pop(number, None)):
                 if number not in held.inputs:
                     held.inputs.clear()
                     held.inputs.update(zip(lane.shards, lane.activations.get(), strict=True))
                 one = self._start(held.loaded.layer, weights.layer, held.inputs[number])
+            one.run.is_lean = False
             yield one
-            if last_use or (held.kept and sum(other.tokens for other in (one, *held.kept.values())) > room):
+            if last_use:
                 one.run.slim()
             else:
-                held.kept[number] = one
+                held.keep(number, one, plan.execution.resident_tokens * token_bytes)
         if last_use:
             held.inputs.clear()
 

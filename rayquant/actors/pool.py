@@ -3,9 +3,10 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rayquant.actors.failures import ActorLost
@@ -14,14 +15,17 @@ from rayquant.actors.messages import Assignment, Outcome, Result, Stored
 from rayquant.actors.roster import HeadLost, Member, Roster
 from rayquant.actors.scheduler import Role, Scheduler, Slot
 from rayquant.actors.startup import ray_session
-from rayquant.blueprint import Cluster
+from rayquant.blueprint import Cluster, Node, SpillDisk
 from rayquant.errors import RayquantError
 from rayquant.events import Listener, Notice, Stage, TaskDone
 from rayquant.settings import ClusterSettings
 from rayquant.storage.filesystems import Credentials
 
 Value = TypeVar("Value")
-_ATTEMPTS, _FAREWELL_SECONDS = 3, 5
+_FAREWELL_SECONDS = 5
+# Before each further attempt at a task. What kills two actors may have killed others, whose loss is not yet known.
+_RETRY_PAUSE_SECONDS = (0, 5)
+_ATTEMPTS = 1 + len(_RETRY_PAUSE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,11 @@ class _Ticket:
 class Pool:
     """It has an event loop in a thread of its own, since the caller's thread may be running one, as a notebook does."""
 
-    def __init__(self, launcher: Launcher, settings: ClusterSettings, listener: Listener) -> None:
+    def __init__(
+        self, launcher: Launcher, settings: ClusterSettings, listener: Listener, spill: SpillDisk | None
+    ) -> None:
         self.listener, self.settings = listener, settings
+        self._spill = spill
         self._scheduler: Scheduler[_Ticket] = Scheduler()
         self._members: dict[int, Member] = {}
         self._calls: set[asyncio.Task[None]] = set()
@@ -71,9 +78,14 @@ class Pool:
         """The actors that now take this kind of work, and at least one."""
         return max(1, len(self._scheduler.serving(role)))
 
+    def nodes(self) -> list[Node]:
+        """Those that now have working actors."""
+        actors = Counter(member.node for member in self._members.values())
+        return [replace(node, actors=count) for node, count in actors.items()]
+
     def cluster(self) -> Cluster:
         """Wait for the actors to start, and return what they run on."""
-        return self.wait(self._roster.cluster())
+        return replace(self.wait(self._roster.cluster()), spill=self._spill)
 
     def assign(self, assignment: Assignment) -> None:
         import ray
@@ -161,7 +173,7 @@ class Pool:
         except Exception as error:
             ticket.attempts += 1
             if isinstance(error, ActorLost) and ticket.attempts < _ATTEMPTS:
-                self._submit(ticket)
+                self._loop.call_later(_RETRY_PAUSE_SECONDS[ticket.attempts - 1], self._submit, ticket)
             elif not ticket.result.done():
                 ticket.result.set_exception(_explained(error, ticket.order.stage))
         if member.loss.done():
@@ -197,8 +209,9 @@ class Pool:
 @contextmanager
 def open_pool(settings: ClusterSettings, listener: Listener, earlier_threads: int | None = None) -> Iterator[Pool]:
     """Ask for actors and return at once; they are killed on the way out, whatever they are doing."""
-    with ray_session(settings):
-        pool = Pool(Launcher(settings, settings.threads or earlier_threads or default_threads()), settings, listener)
+    with ray_session(settings) as spill:
+        launcher = Launcher(settings, settings.threads or earlier_threads or default_threads())
+        pool = Pool(launcher, settings, listener, spill)
         try:
             yield pool
         finally:

@@ -20,7 +20,7 @@ from rayquant.settings import ClusterSettings
 
 Value = TypeVar("Value")
 _START_SECONDS, _HEAD_SECONDS, _LOOK_SECONDS = 180, 40, 1.0
-_FAILED_STARTS = 3
+_LONGEST_PAUSE_SECONDS = 60
 
 
 class Member:
@@ -59,8 +59,12 @@ class Roster:
         self._patience = settings.wait_for_nodes or _START_SECONDS
         self._briefing: asyncio.Future[tuple[Any, ...]] = asyncio.get_running_loop().create_future()
         self._hardware: tuple[Hardware, str] | None = None
-        self._refused: Counter[Role] = Counter()
-        self._wanted, self._failed_starts, self._is_under_way = 0, 0, False
+        self._pausing: Counter[Role] = Counter()
+        """Actors that failed to start, and are not asked for again just yet."""
+        self._start_failures: list[str] = []
+        """Since an actor last began to work."""
+        self._wanted = 0
+        self._is_under_way = False
 
     async def supervise(self) -> None:
         """Runs until it is cancelled, or until the job cannot go on."""
@@ -70,16 +74,20 @@ class Roster:
                 wanted = await _ask_head(self.launcher.wanted)
                 self._wanted = sum(wanted.values())
                 for role, count in wanted.items():
-                    for _ in range(count - self._refused[role] - sum(m.role == role for m in self.members)):
+                    for _ in range(count - self._pausing[role] - sum(m.role == role for m in self.members)):
                         member = Member(next(numbers), role, self.launcher.start(role), self.settings.spill_dir)
                         self.members.append(member)
                         group.create_task(self._tend(member))
-                if any(member.hardware for member in self.members):
+                have_started = [member for member in self.members if member.hardware]
+                if any(member.is_working or not self._briefing.done() for member in have_started):
                     last_staffed = time.monotonic()
-                elif time.monotonic() - last_staffed > self._patience:
+                elif not have_started and time.monotonic() - last_staffed > self._patience:
+                    cause = "the cluster lacks nodes, or another job holds them"
+                    if self._start_failures:
+                        cause = f"those that were asked for failed to start, the last{self._start_failures[-1]}"
                     raise RayquantError(
-                        f"No actor has been available for {self._patience:g} s; the cluster lacks nodes, or another "
-                        "job holds them. The same command resumes, and --wait-for-nodes waits longer."
+                        f"No actor has been available for {self._patience:g} s; {cause}. "
+                        "The same command resumes, and --wait-for-nodes waits longer."
                     )
                 await asyncio.sleep(_LOOK_SECONDS)
 
@@ -95,9 +103,11 @@ class Roster:
         started = Counter(member.node for member in self.members if member.hardware)
         if started.total() < self._wanted:
             self.listener(Notice(f"Beginning with {started.total()} of {self._wanted} actors; the rest may join."))
-        assert self._hardware
         nodes = tuple(replace(node, actors=count) for node, count in started.items())
-        return Cluster(self._hardware[0], self.launcher.threads, nodes)
+        # Any actor may get any task, so the plan must fit the smallest GPU.
+        kinds = [member.hardware for member in self.members if member.hardware]
+        smallest = min(kinds, key=lambda hardware: (hardware.memory_bytes or 0, hardware.processor))
+        return Cluster(smallest, self.launcher.threads, nodes)
 
     async def brief(self, *arguments: Any) -> None:
         """Tell every actor the job, now and as they join. Until this returns, one that is refused ends the job."""
@@ -108,7 +118,8 @@ class Roster:
     async def _tend(self, member: Member) -> None:
         try:
             await self._admit(member)
-            self._failed_starts, member.is_working = 0, True
+            self._start_failures.clear()
+            member.is_working = True
             self._on_change(member)
             silence = f"it did not answer for {self.settings.actor_timeout:g} s"
             while True:
@@ -117,7 +128,7 @@ class Roster:
                     raise ActorLost(member.loss.result())
                 await member.answer(member.handle.pulse.remote(), self.settings.actor_timeout, silence)
         except RayquantError as error:
-            self._dismiss(member, error)
+            await self._dismiss(member, error)
 
     async def _admit(self, member: Member) -> None:
         # An actor may wait for a node for as long as others work. `supervise` has the deadline for when none does.
@@ -134,20 +145,28 @@ class Roster:
         arguments = await asyncio.shield(self._briefing)
         await member.answer(member.handle.assign.remote(*arguments), _START_SECONDS, "it did not take up the job")
 
-    def _dismiss(self, member: Member, error: RayquantError) -> None:
-        was_working, member.is_working = member.is_working, False
+    async def _dismiss(self, member: Member, error: RayquantError) -> None:
+        was_working = member.is_working
+        member.is_working = False
         self.members.remove(member)
         self.launcher.stop(member.handle)
         self._on_change(member)
-        self._failed_starts += not was_working
         where = f" on node {member.node.name}" if member.node_id else ""
-        if was_working or (isinstance(error, ActorLost) and self._failed_starts < _FAILED_STARTS):
+        if was_working:
             self.listener(Notice(f"Lost actor {member.number}{where}: {error}. Its work goes to another."))
-        elif self._is_under_way:
-            self._refused[member.role] += 1
-            self.listener(Notice(f"Doing without an actor{where}: {error}."))
+        elif self._is_under_way or isinstance(error, ActorLost):
+            await self._back_off(member.role, f"{where} because {error}")
         else:
             raise RayquantError(f"While starting the actors{where}: {error}.") from error
+
+    async def _back_off(self, role: Role, failure: str) -> None:
+        """Trouble may pass, and a bad node may be replaced, so no actor is given up for good."""
+        if failure not in self._start_failures:
+            self.listener(Notice(f"An actor failed to start{failure}. Asking for another, at growing intervals."))
+        self._start_failures.append(failure)
+        self._pausing[role] += 1
+        await asyncio.sleep(min(2 ** (len(self._start_failures) - 1), _LONGEST_PAUSE_SECONDS, self._patience / 4))
+        self._pausing[role] -= 1
 
 
 async def _until(condition: Callable[[], bool]) -> None:

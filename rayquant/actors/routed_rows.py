@@ -1,6 +1,6 @@
 """The calibration rows of one group of experts, as they travel from the lanes to the group's task."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from rayquant.actors.calibration_routing import Routing
+from rayquant.actors.messages import Selection
 from rayquant.kernels.slots import SortedSlots
+from rayquant.kernels.transfer import copy_rows
 from rayquant.methods.sampling import spread_indices
 from rayquant.methods.statistics import Statistics
 from rayquant.models.layer_run import joined
@@ -52,29 +54,35 @@ class RoutedRows:
     slot_gates: Tensor
 
     @classmethod
-    def routed(cls, shards: Iterable[tuple[Routing, Sequence[Tensor], int]], group: range) -> "RoutedRows":
-        """From each shard's routing, its further matrices, and the most tokens that it may give to an expert."""
-        slots, picks, count = [], [], 0
-        for routing, extras, cap in shards:
-            tokens, gates = zip(*(routing.sample(expert, cap) for expert in group), strict=True)
-            experts = [torch.full_like(kept, expert) for kept, expert in zip(tokens, group, strict=True)]
+    def gathered(
+        cls, lanes: Sequence[tuple[Routing, Sequence[Tensor], Selection]], device: torch.device
+    ) -> "RoutedRows":
+        """From each lane's routing and matrices. Those may be on the host or on `device`."""
+        slots = []
+        distinct_tokens: list[Tensor] = []
+        for routing, _, selection in lanes:
+            tokens, gates = zip(*map(routing.sample, *selection), strict=True)
+            experts = [torch.full_like(own, expert) for own, expert in zip(tokens, selection.experts, strict=True)]
             distinct, places = torch.cat(tokens).unique(return_inverse=True)
-            slots.append((places + count, torch.cat(experts), torch.cat(gates)))
-            picks.append(((routing.own.hidden, *extras), distinct, slice(count, count := count + len(distinct))))
-        matrices = tuple(matrix.new_empty(count, matrix.shape[1]) for matrix in picks[0][0])
-        for sources, distinct, span in picks:
-            for source, matrix in zip(sources, matrices, strict=True):
-                torch.index_select(source, 0, distinct, out=matrix[span])
-        return cls(matrices, *map(joined, zip(*slots, strict=True)))
+            slots.append((places + sum(map(len, distinct_tokens)), torch.cat(experts), torch.cat(gates)))
+            distinct_tokens.append(distinct)
+        counts = list(map(len, distinct_tokens))
+        matrices = []
+        for sources in zip(*(lane_matrices for _, lane_matrices, _ in lanes), strict=True):
+            matrices.append(sources[0].new_empty(sum(counts), sources[0].shape[1], device=device))
+            for source, rows, out in zip(sources, distinct_tokens, matrices[-1].split(counts), strict=True):
+                copy_rows(source, rows, out)
+        columns = (joined(column).to(device, non_blocking=True) for column in zip(*slots, strict=True))
+        return cls(tuple(matrices), *columns)
 
     @classmethod
-    def unrouted(cls, routing: Routing, extras: Sequence[Tensor], count: int) -> "RoutedRows":
-        """Tokens for `ANY_EXPERT`, each with a typical routing weight."""
-        call = routing.own
-        tokens = spread_indices(len(call.hidden), count, call.hidden.device)
-        matrices = tuple(matrix.index_select(0, tokens) for matrix in (call.hidden, *extras[:1]))
-        slots, gate = torch.arange(len(tokens), device=tokens.device), call.gates.float().square().mean().sqrt()
-        return cls(matrices, slots, torch.full_like(slots, ANY_EXPERT), gate.expand(len(tokens)))
+    def unrouted(cls, matrices: Sequence[Tensor], gates: Tensor, count: int) -> "RoutedRows":
+        """`count` of a shard's tokens for `ANY_EXPERT`, each with a typical routing weight."""
+        tokens = spread_indices(len(gates), count, gates.device)
+        slots = torch.arange(len(tokens), device=tokens.device)
+        gate = gates.square().mean().sqrt()
+        rows = tuple(matrix.index_select(0, tokens) for matrix in matrices)
+        return cls(rows, slots, torch.full_like(slots, ANY_EXPERT), gate.expand(len(tokens)))
 
     @classmethod
     def join(cls, parts: Sequence["RoutedRows"]) -> "RoutedRows":
@@ -87,7 +95,7 @@ class RoutedRows:
         )
 
     def of(self, expert: int) -> ExpertRows:
-        """In the order of the shards."""
+        """In the order of the tokens."""
         slots = self._sorted.order[self._sorted.span(expert)]
         gates = self.slot_gates[slots, None].to(self.matrices[0].dtype)
         return ExpertRows(gates, self.slot_tokens[slots], self.matrices)

@@ -1,71 +1,102 @@
-"""Dealing a lane's tokens out to the expert groups."""
+"""Storing a lane's inputs to the experts once, and gathering each expert group's rows from them."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from rayquant.actors.calibration_routing import Routing
-from rayquant.actors.messages import Lane, Outcome, Weights
+from rayquant.actors.calibration_routing import Choices, Routing
+from rayquant.actors.messages import Lane, LaneRows, Outcome, RoutedCounts, Selection, Stored, Weights
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.worker import Worker
-from rayquant.models.layer_run import ShardRun
+from rayquant.models.layer_run import ShardRun, joined
 
 # Tokens' worth of the whole layer's statistics that each expert gets, so that a rarely chosen one degrades smoothly.
 PRIOR_TOKENS = 1024
+_HOST = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Dealer:
-    """Every shard gets its share of the cap on an expert's rows."""
+@dataclass
+class ExpertInputs:
+    """Collects what a lane's shards pass to the experts."""
 
     worker: Worker
     layer: int
-    lane: Lane
-    shards: Sequence[tuple[Routing, Sequence[Tensor]]]
-    """Each one's routing, and further columns for its tokens."""
+    _choices: list[Choices] = field(default_factory=list)
+    _matrices: list[list[Tensor]] = field(default_factory=list)
 
-    def counts(self) -> list[int]:
-        """The tokens that each expert could be calibrated on."""
-        experts = chain.from_iterable(self.worker.plan.expert_groups(self.layer))
-        return [sum(routing.count(expert) for routing, _ in self.shards) for expert in experts]
+    def add(self, run: ShardRun, *further_matrices: Tensor) -> None:
+        inputs = run.expert_call()
+        self._choices.append(Choices.of(run, self.worker.recipe.calibration_top_k))
+        self._matrices.append([inputs.hidden, *further_matrices])
 
-    def groups(self) -> Iterator[RoutedRows]:
-        """One at a time, since together they hold every token several times."""
-        for group in self.worker.plan.expert_groups(self.layer):
-            caps = self._shares(self.worker.recipe.max_expert_tokens)
-            yield RoutedRows.routed(((*shard, cap) for shard, cap in caps), group)
-
-    def unrouted(self) -> RoutedRows:
-        return RoutedRows.join([RoutedRows.unrouted(*shard, count) for shard, count in self._shares(PRIOR_TOKENS)])
-
-    def _shares(self, tokens: int) -> Iterator[tuple[tuple[Routing, Sequence[Tensor]], int]]:
+    def unrouted(self, lane: Lane) -> RoutedRows:
+        """The lane's share of the tokens that every expert gets."""
         execution = self.worker.plan.execution
-        for number, shard in zip(self.lane.shards, self.shards, strict=True):
-            yield shard, math.ceil(execution.shards[number].tokens / execution.tokens * tokens)
+        parts = []
+        for number, choices, matrices in zip(lane.shards, self._choices, self._matrices, strict=True):
+            count = math.ceil(execution.shards[number].tokens / execution.tokens * PRIOR_TOKENS)
+            parts.append(RoutedRows.unrouted(matrices[:2], choices.gates, count))
+        return RoutedRows.join(parts)
+
+    def routing(self) -> Routing:
+        experts = self.worker.plan.layers[self.layer].experts
+        assert experts
+        lends_all = (self.worker.recipe.calibration_top_k or 0) >= experts.count
+        return Routing.of(self._choices, experts.count, lends_all)
+
+    def take_matrices(self) -> list[Tensor]:
+        """Joined one at a time, so that only one is ever held twice."""
+        matrices = []
+        while self._matrices[0]:
+            matrices.append(joined([shard.pop(0) for shard in self._matrices]))
+        return matrices
 
 
-def route(worker: Worker, weights: Weights, lane: Lane, source: Lane | None) -> Outcome[list[int]]:
-    """The payloads are each group's rows, and with `source`, before them the rows that all groups get."""
-    ours, top_k = worker.passes.of(weights, lane), worker.recipe.calibration_top_k
+def route(worker: Worker, weights: Weights, lane: Lane, source: Lane | None) -> Outcome[RoutedCounts]:
+    """The payloads are a `LaneRows`' two, and with `source`, before them the rows that all groups get."""
+    inputs = ExpertInputs(worker, weights.layer)
+    passes = worker.passes.of(weights, lane)
     if source is None:
-        dealer = Dealer(worker, weights.layer, lane, [(Routing.of(one.run, top_k), ()) for one in ours])
-        return Outcome(dealer.counts(), dealer.groups())
-    pairs = zip(ours, worker.passes.of(Weights(weights.layer), source, last_use=True), strict=True)
-    shards = [(Routing.of(one.run, top_k), _source_columns(one.run, twin.run)) for one, twin in pairs]
-    dealer = Dealer(worker, weights.layer, lane, shards)
-    return Outcome(dealer.counts(), chain([dealer.unrouted()], dealer.groups()))
+        for one in passes:
+            inputs.add(one.run)
+    else:
+        for one, twin in zip(passes, worker.passes.of(Weights(weights.layer), source, last_use=True), strict=True):
+            inputs.add(one.run, *_source_matrices(one.run, twin.run))
+    unrouted = [inputs.unrouted(lane)] if source else []
+    routing = inputs.routing()
+    return Outcome(routing.counts(), [*unrouted, routing, inputs.take_matrices()])
 
 
-def _source_columns(ours: ShardRun, source: ShardRun) -> list[Tensor]:
+def gather_groups(worker: Worker, lane: LaneRows, selections: Sequence[Selection]) -> Outcome[None]:
+    """Each group's rows of one lane, for where the groups' tasks cannot all read the whole lane."""
+    routing, matrices = lane.routing.view(), lane.matrices.view()
+
+    def groups() -> Iterator[RoutedRows]:
+        for selection in selections:
+            yield RoutedRows.gathered([(routing, matrices, selection)], _HOST)
+
+    return Outcome(None, groups())
+
+
+def rows_of_group(worker: Worker, lanes: Sequence[tuple[LaneRows, Selection] | Stored[RoutedRows]]) -> RoutedRows:
+    """The same rows, whether `gather_groups` has gathered them or not."""
+    if gathered := [lane.get() for lane in lanes if isinstance(lane, Stored)]:
+        return RoutedRows.join(gathered)
+    whole = [lane for lane in lanes if not isinstance(lane, Stored)]
+    sources = [(rows.routing.view(), worker.shared.matrices(rows.matrices), selection) for rows, selection in whole]
+    return RoutedRows.gathered(sources, worker.device)
+
+
+def _source_matrices(ours: ShardRun, source: ShardRun) -> list[Tensor]:
     experts, call = ours.layer.structure.experts, ours.expert_call()
     assert experts
-    columns = [source.expert_call().hidden]
+    matrices = [source.expert_call().hidden]
     if experts.residual_gain:
         # Both without their routed experts, so a shared expert's error is part of what is lost.
         lost = source.output_rows().float() - ours.output_rows()
         weight = experts.residual_gain * call.gates.float().square().sum(-1, keepdim=True).clamp(min=1e-12)
-        columns.append(lost.div_(weight).to(call.hidden.dtype))
-    return columns
+        matrices.append(lost.div_(weight).to(call.hidden.dtype))
+    return matrices

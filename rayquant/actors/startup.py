@@ -8,7 +8,6 @@ way here may import it.
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,21 +15,25 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import psutil
-
 from rayquant.actors import watchdog
+from rayquant.actors.host_memory import HostMemory
 from rayquant.actors.launcher import local_cores
+from rayquant.actors.private_folder import private_folder
+from rayquant.blueprint import SpillDisk
 from rayquant.errors import RayquantError, first_line
 from rayquant.settings import ClusterSettings
 
 LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10
-_STORE_SHARE, _SMALL_STORE = 0.15, 8 << 30
+SPILL_THRESHOLD = 0.8
+"""The share of its object store that Ray fills before it spills."""
+SPILL_DISK_LIMIT = 0.99
+"""A private Ray stores nothing more once the spill disk is this full."""
 # Ray's socket paths, which lie below the scratch folder, must fit in 107 bytes.
 _LONGEST_TEMP_PATH = 24
 # Ray keeps the first token that a process sees.
@@ -43,6 +46,13 @@ _QUIET = {
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OWN_NODES = {
+    # By default Ray's workers run at nice 15, where any other work on the machine starves them.
+    "RAY_worker_niceness": "0",
+    "RAY_local_fs_capacity_threshold": str(SPILL_DISK_LIMIT),
+    # So that setting a process's title leaves its environment readable, for the watchdog.
+    "SPT_NOENV": "1",
+}
 
 
 def is_shared(settings: ClusterSettings) -> bool:
@@ -54,16 +64,13 @@ def private_cpus(settings: ClusterSettings) -> int:
     return max(local_cores(), settings.workers or 1 + (settings.expert_workers or 0))
 
 
-def private_memory(settings: ClusterSettings) -> tuple[int, int]:
-    """This machine's bytes for a private Ray: those beside the object store, and the store's."""
-    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-        total = min(total, int(text))
-    store = int(settings.object_store * 2**30 if settings.object_store else _STORE_SHARE * total)
-    if not settings.object_store and Path("/dev/shm").exists():
-        # Ray refuses a large store that shared memory cannot hold, and puts a small one on disk.
-        store = min(store, max(_SMALL_STORE, int(0.9 * shutil.disk_usage("/dev/shm").free)))
-    return total - store, store
+def private_spill(settings: ClusterSettings, memory: HostMemory) -> SpillDisk:
+    """A private Ray spills into a folder of its own below this one."""
+    folder = Path(settings.spill_dir or tempfile.gettempdir()).resolve()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir():
+        raise RayquantError(f"The spill directory cannot be {folder}, because {existing} is a file.")
+    return SpillDisk(str(folder), memory.store_is_on_disk)
 
 
 def _is_connected() -> bool:
@@ -71,20 +78,25 @@ def _is_connected() -> bool:
 
 
 @contextmanager
-def ray_session(settings: ClusterSettings) -> Iterator[None]:
-    """Be connected to Ray. A connection that the caller already has is used, and left open."""
+def ray_session(settings: ClusterSettings) -> Iterator[SpillDisk | None]:
+    """Be connected to Ray. A connection that the caller already has is used, and left open.
+
+    Yields where Ray spills, if it is a private one.
+    """
     address = settings.address
     if _is_connected():
         if address not in (None, "auto", connected := sys.modules["ray"].get_runtime_context().gcs_address):
             raise RayquantError(f"This process is connected to Ray at {connected}, so it cannot join {address}.")
-        yield
+        yield None
         return
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _joined(address) if address and is_shared(settings) else _embedded(settings):
-            # In place of Ray's own handler, so that SIGTERM ends a job as Ctrl-C does.
+        # So that SIGTERM ends a job as Ctrl-C does.
+        _handle_termination(signal.default_int_handler)
+        with _joined(address) if address and is_shared(settings) else _embedded(settings) as spill:
+            # Ray has put its own handler there.
             _handle_termination(signal.default_int_handler)
-            yield
+            yield spill
     finally:
         _handle_termination(handler)
 
@@ -97,23 +109,29 @@ def _handle_termination(handler: Any) -> None:
 @contextmanager
 def loopback_environment() -> Iterator[Path]:
     """Import Ray so that it stays on loopback. Yields the folder that its processes must start with as their HOME."""
-    temp = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp(prefix="rq", dir=temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
-    private = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_TMPDIR": str(scratch)}
-    try:
-        # Ray asks the metadata servers only where this file is missing from its home folder.
-        (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-        with environment(_QUIET | _LOOPBACK_ONLY | private):
-            from ray._private import ray_constants
+    with _scratch_folder() as scratch, _confined(scratch):
+        yield scratch
 
-            if ray_constants.ENABLE_RAY_CLUSTER:
-                raise RayquantError(
-                    "Ray was imported before rayquant could confine it to this machine; call rayquant before "
-                    "importing ray, or call ray.init yourself first."
-                )
-            yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+def _scratch_folder() -> AbstractContextManager[Path]:
+    temp = tempfile.gettempdir()
+    return private_folder(Path(temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"), "rq")
+
+
+@contextmanager
+def _confined(scratch: Path) -> Iterator[None]:
+    private = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_TMPDIR": str(scratch)}
+    # Ray asks the metadata servers only where this file is missing from its home folder.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with environment(_QUIET | _LOOPBACK_ONLY | _OWN_NODES | private):
+        from ray._private import ray_constants
+
+        if ray_constants.ENABLE_RAY_CLUSTER:
+            raise RayquantError(
+                "Ray was imported before rayquant could confine it to this machine; call rayquant before "
+                "importing ray, or call ray.init yourself first."
+            )
+        yield
 
 
 @contextmanager
@@ -130,37 +148,42 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(settings: ClusterSettings) -> Iterator[None]:
-    with loopback_environment() as scratch, ExitStack() as watchdogs, ExitStack() as cleanup:
+def _embedded(settings: ClusterSettings) -> Iterator[SpillDisk]:
+    memory = HostMemory.for_private_ray(settings)
+    spill_disk = private_spill(settings, memory)
+    Path(spill_disk.folder).mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        scratch = stack.enter_context(_scratch_folder())
+        spill = stack.enter_context(private_folder(Path(spill_disk.folder), "rayquant-spill-"))
+        # Before Ray starts anything. Leaving its context closes its pipe and waits for it.
+        stack.enter_context(_start_watchdog(scratch, spill))
+        stack.enter_context(_confined(scratch))
         import ray
 
         real_home = str(Path.home())
-        cleanup.callback(ray.shutdown)
-        with environment({"HOME": str(scratch)}):
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                _node_ip_address=LOOPBACK,
-                num_cpus=private_cpus(settings),
-                object_store_memory=private_memory(settings)[1],
-                object_spilling_directory=str(Path(settings.spill_dir).resolve()) if settings.spill_dir else None,
-                runtime_env={"env_vars": {"HOME": real_home}},
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
-        # Leaving its context closes its pipe and waits for it.
-        watchdogs.enter_context(_start_watchdog(scratch))
-        yield
+        stack.callback(ray.shutdown)
+        try:
+            with environment({"HOME": str(scratch), watchdog.MARK: str(scratch)}):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    _node_ip_address=LOOPBACK,
+                    num_cpus=private_cpus(settings),
+                    _memory=memory.process_bytes,
+                    object_store_memory=memory.store_bytes,
+                    object_spilling_directory=str(spill),
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+        # Ray raises anything down to a bare Exception when one of its processes does not come up.
+        except Exception as error:
+            raise RayquantError(f"The private Ray did not start ({first_line(error)}).") from error
+        yield spill_disk
 
 
-def _start_watchdog(scratch: Path) -> subprocess.Popen[bytes]:
-    """Our Ray's processes are those below this one that name its scratch folder, and theirs."""
-    ours = []
-    for process in psutil.Process().children():
-        with suppress(psutil.Error):
-            if any(str(scratch) in argument for argument in process.cmdline()):
-                ours += [process, *process.children(recursive=True)]
-    command = [sys.executable, "-P", watchdog.__file__, str(scratch), *(str(process.pid) for process in ours)]
+def _start_watchdog(scratch: Path, spill: Path) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", watchdog.__file__, str(scratch), str(spill)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
 
 

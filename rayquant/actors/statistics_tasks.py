@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rayquant.actors.calibration_routing import Routing
-from rayquant.actors.messages import Lane, Outcome, Stored, Striped, Weights
+from rayquant.actors.messages import Lane, Outcome, RoutedCounts, Stored, Striped, Weights
 from rayquant.actors.passes import Pass
-from rayquant.actors.routing_tasks import Dealer
+from rayquant.actors.routing_tasks import ExpertInputs
 from rayquant.actors.stream_tasks import finish
 from rayquant.actors.worker import Worker
 from rayquant.errors import RayquantError
@@ -25,14 +24,15 @@ from rayquant.models.structure import Site
 _LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN, _LONGEST_STRIDE = 16384, 8, 15
 
 
-def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) -> Outcome[list[int]]:
+def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) -> Outcome[RoutedCounts]:
     """One pass through the source's layer: its outputs, and the statistics of these sites, each in so many stripes.
 
-    A method that needs nothing else also gets each expert group's rows. For another the passes are kept.
+    A method that needs nothing else also gets the lane's inputs to the experts. For another the passes are kept.
     """
-    weights, is_all = Weights(layer), worker.method.calibrates_on != "both"
-    sums, routings = [TreeSum[Statistics]() for _ in sites], list[Routing]()
-    deals = is_all and worker.plan.solved_groups(layer)
+    weights = Weights(layer)
+    is_all = worker.method.calibrates_on != "both"
+    sums = [TreeSum[Statistics]() for _ in sites]
+    expert_inputs = ExpertInputs(worker, layer) if is_all and worker.plan.solved_groups(layer) else None
 
     def observed() -> Iterator[Pass]:
         for one in worker.passes.of(weights, lane, last_use=is_all):
@@ -41,8 +41,8 @@ def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) ->
                 total.add(
                     Statistics.with_magnitude(inputs) if is_all else _for_scales(inputs, worker.plan.execution.tokens)
                 )
-            if deals:
-                routings.append(Routing.of(one.run, worker.recipe.calibration_top_k))
+            if expert_inputs:
+                expert_inputs.add(one.run)
             yield one
 
     passes = observed()
@@ -50,10 +50,10 @@ def survey(worker: Worker, layer: int, sites: Mapping[Site, int], lane: Lane) ->
         deque(passes, maxlen=0)  # nothing reads the last layer's outputs
     outputs = finish(worker, weights, passes)[0]
     payloads = chain([outputs], (stripe for count in sites.values() for stripe in sums.pop(0).total().stripes(count)))
-    if not deals:
-        return Outcome([], payloads)
-    dealer = Dealer(worker, layer, lane, [(routing, ()) for routing in routings])
-    return Outcome(dealer.counts(), chain(payloads, dealer.groups()))
+    if not expert_inputs:
+        return Outcome(RoutedCounts([], []), payloads)
+    routing = expert_inputs.routing()
+    return Outcome(routing.counts(), chain(payloads, [routing, expert_inputs.take_matrices()]))
 
 
 def observe(

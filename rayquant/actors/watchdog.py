@@ -1,36 +1,46 @@
-"""A script that outlives the driver, to end its private Ray: `watchdog.py SCRATCH PID...`.
+"""A script that outlives the driver, to end its private Ray and remove its folders: `watchdog.py SCRATCH SPILL`.
 
 Ray's agents go on for minutes once their node is gone, and a driver that is killed cannot clean up. Standard input is a
 pipe from the driver, which closes however the driver ends.
 """
 
-import select
 import shutil
 import sys
+import time
 from contextlib import suppress
 
 import psutil
 
-_LOOK_SECONDS = 2
+MARK = "RAYQUANT_PRIVATE_RAY"
+"""Set to the scratch folder while Ray starts, so that all its processes inherit it, whenever they begin."""
+
+_PATIENCE_SECONDS = 10
 
 
-def main(scratch: str, pids: list[int]) -> None:
-    # psutil remembers when each started, so a number that is used again is never signalled.
-    processes: set[psutil.Process] = set()
-    for pid in pids:
-        with suppress(psutil.NoSuchProcess):
-            processes.add(psutil.Process(pid))
-    driver_is_gone = False
-    while not driver_is_gone:
-        driver_is_gone = bool(select.select([sys.stdin], [], [], _LOOK_SECONDS)[0])
-        for process in list(processes):
-            with suppress(psutil.NoSuchProcess):
-                processes.update(process.children())
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    shutil.rmtree(scratch, ignore_errors=True)
+def main(scratch: str, spill: str) -> None:
+    sys.stdin.buffer.read()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    # Again until none is left, since one may have been starting another.
+    while (processes := _ray_processes(scratch)) and time.monotonic() < deadline:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)
+    for folder in (scratch, spill):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _ray_processes(scratch: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            # Another thread of the driver may have started a program of its own while the mark was set.
+            command = " ".join(process.cmdline())
+            is_ray = scratch in command or command.startswith("ray::") or "/ray/" in command
+            if is_ray and process.environ().get(MARK) == scratch:
+                found.append(process)
+    return found
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], [int(pid) for pid in sys.argv[2:]])
+    main(*sys.argv[1:])

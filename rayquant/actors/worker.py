@@ -13,6 +13,7 @@ from rayquant.actors import device as devices
 from rayquant.actors.messages import Assignment, Weights
 from rayquant.actors.passes import Passes
 from rayquant.actors.reading import Reader
+from rayquant.actors.shared_inputs import SharedInputs
 from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
@@ -65,6 +66,7 @@ class Worker:
         self._held_outer = self.outer_tensors(self.skeleton.head_name, *embedding)[0]
         install(self.skeleton.model, self._held_outer)
         self.passes, self._epoch = Passes(self), 0
+        self.shared = SharedInputs(self.plan.execution.shared_rows_bytes)
         self._upcoming: tuple[int, range] | None = None
 
     @property
@@ -80,6 +82,7 @@ class Worker:
         torch.set_grad_enabled(False)
         if epoch != self._epoch:
             self.passes, self._epoch = Passes(self), epoch
+            self.shared.use_for(None)
         self._upcoming = upcoming
 
     def checkpoint(self, weights: Weights) -> Checkpoint:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rayquant.models.experts import ExpertCall
 from rayquant.models.patching import StopForward, as_rows, attributes_set, forwards_replaced
-from rayquant.models.state import Call, hidden_states
+from rayquant.models.state import Call, hidden_states, tensors_in
 from rayquant.models.structure import LayerStructure
 
 
@@ -49,9 +49,18 @@ class BatchRun:
         return self._forward(None, expert_sum)
 
     def slim(self) -> None:
-        """Drop the sites' inputs. Only the experts' arguments and the output may be asked for after this."""
+        """Drop the sites' inputs, and keep all that the layer's output needs."""
         experts = self.layer.structure.experts
         self._inputs = {tap: value for tap, value in self._inputs.items() if experts and tap == experts.module}
+
+    def keep_only_mixed_tokens(self) -> None:
+        """Drop all but attention's output, which costs the most to make again for its size."""
+        mixer = self.layer.structure.token_mixer
+        self._inputs = {}
+        self._outputs = {name: value for name, value in self._outputs.items() if name == mixer}
+
+    def held_tensors(self) -> list[Tensor]:
+        return list(tensors_in([self.call.args, self.call.kwargs, self._inputs, self._outputs]))
 
     def _forward(self, stop: str | None, expert_sum: Tensor | None) -> Any:
         module, structure = self.layer
@@ -61,17 +70,18 @@ class BatchRun:
             forward = submodule.forward
             if structure.experts and name == structure.experts.module:
                 forward = partial(_experts_stand_in, expert_sum)
-            replacements[submodule] = partial(self._visit, name, forward, name == stop)
+            replacements[submodule] = partial(self._visit, name, forward, stop)
         with forwards_replaced(replacements):
             return self.call.state(module(*self.call.args, **self.call.kwargs))
         return None
 
-    def _visit(self, name: str, forward: Callable[..., Any], stop: bool, /, *args: Any, **kwargs: Any) -> Any:
-        if name in self._outputs:
+    def _visit(self, name: str, forward: Callable[..., Any], stop: str | None, /, *args: Any, **kwargs: Any) -> Any:
+        holds_stop = stop is not None and f"{stop}.".startswith(f"{name}.")
+        if name in self._outputs and not holds_stop:
             return self._outputs[name]
         if name in self._taps:
             self._inputs[name] = (*args, *kwargs.values())
-        if stop:
+        if name == stop:
             # A block that only returns this linear's output is not entered again.
             for block in (block for block, site in self._tails.items() if site.tap == name):
                 self._forget_inside(block)
@@ -99,6 +109,10 @@ class ShardRun:
         self.layer = layer
         self._runs = [BatchRun(layer, call) for call in calls]
         self._expert_call: weakref.ref[ExpertCall] | None = None
+        self._expert_rows: list[int] = []
+        """Of each batch."""
+        self.is_lean = False
+        """Whether `outputs` leaves nothing behind but attention's output."""
 
     def input_of(self, tap: str) -> Tensor:
         return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
@@ -106,7 +120,9 @@ class ShardRun:
     def expert_call(self) -> ExpertCall:
         """Callers share one, so that the batches' inputs are not joined again while it is in use."""
         if not (self._expert_call and (call := self._expert_call())):
-            call = ExpertCall(*(joined(parts) for parts in zip(*self._expert_arguments(), strict=True)))
+            arguments = self._expert_arguments()
+            self._expert_rows = [len(hidden) for hidden, *_ in arguments]
+            call = ExpertCall(*(joined(parts) for parts in zip(*arguments, strict=True)))
             self._expert_call = weakref.ref(call)
         return call
 
@@ -118,11 +134,21 @@ class ShardRun:
             return ShardRun(self.layer, [run.call for run in self._runs]).expert_call()
 
     def outputs(self, expert_sum: Tensor | None = None) -> list[Any]:
-        """The state behind the layer for each batch."""
-        if expert_sum is None:
-            return [run.output() for run in self._runs]
-        sums = expert_sum.split([len(hidden) for hidden, *_ in self._expert_arguments()])
-        return [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+        """The state behind the layer for each batch. `expert_sum` has a row for each of an `expert_call`'s."""
+        sums = [None] * len(self._runs) if expert_sum is None else expert_sum.split(self._expert_rows)
+        outputs = [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+        if self.is_lean:
+            self.make_lean()
+        return outputs
+
+    def make_lean(self) -> None:
+        self.is_lean = True
+        for run in self._runs:
+            run.keep_only_mixed_tokens()
+
+    def held_bytes(self) -> int:
+        storages = (tensor.untyped_storage() for run in self._runs for tensor in run.held_tensors())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def slim(self) -> None:
         for run in self._runs:

@@ -12,18 +12,24 @@ class StopForward(Exception):
     """Leaves a forward pass that has given what was wanted of it."""
 
 
-@contextmanager
-def forwards_replaced(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Replace `forward` on these instances alone, and catch `StopForward`."""
-    for module, forward in replacements.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    except StopForward:
-        pass
-    finally:
-        for module in replacements:
+class forwards_replaced:
+    """Replace `forward` on these instances alone, and catch `StopForward`.
+
+    Since Python 3.12 a generator that catches an exception forms a reference cycle with it, which would keep every
+    tensor of the stopped pass until the garbage collector runs. So this is no `contextmanager`.
+    """
+
+    def __init__(self, replacements: Mapping[nn.Module, Callable[..., Any]]) -> None:
+        self._replacements = replacements
+
+    def __enter__(self) -> None:
+        for module, forward in self._replacements.items():
+            vars(module)["forward"] = forward
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool | None:
+        for module in self._replacements:
             del vars(module)["forward"]
+        return kind is StopForward
 
 
 @contextmanager

@@ -9,6 +9,8 @@ class Linear:
     name: str
     rows: int
     columns: int
+    feeds_softmax: bool = False
+    """Whether some of its rows make attention's queries or keys."""
 
     @property
     def key(self) -> str:
@@ -113,6 +115,18 @@ class LayerStructure:
     @property
     def linears(self) -> list[Linear]:
         return [linear for site in self.sites for linear in site.linears]
+
+    @property
+    def kept_values(self) -> int:
+        """What a whole pass holds for each token: every site's input, and the outputs of the layer's blocks."""
+        return max(1, sum(site.columns for site in self.sites) + 4 * self.hidden)
+
+    @property
+    def token_mixer(self) -> str | None:
+        """Attention, or what a family has in its place: the first block with linears whose output can be reused."""
+        first_linears = [linear.name for site in self.sites[:1] for linear in (*site.linears, *site.floats)]
+        blocks = (name for name in self.reusable if any(linear.startswith(f"{name}.") for linear in first_linears))
+        return next(blocks, None)
 
     def lead_of(self, site: Site) -> str:
         """The consumer that the site's channel scales are chosen for."""

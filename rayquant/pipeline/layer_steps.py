@@ -8,13 +8,15 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, statistics_tasks, training_tasks
-from rayquant.actors.messages import GroupInputs, Lane, Result, Solved, Stored, Striped, Weights
+from rayquant.actors.messages import GroupInputs, GroupRows, Lane, LaneRows, Result, Solved, Stored, Striped, Weights
 from rayquant.actors.scheduler import Near
 from rayquant.blueprint import Plan
 from rayquant.events import LinearRecord, Stage
 from rayquant.methods.problem import Method
 from rayquant.models.structure import Site
 from rayquant.pipeline.dispatch import Dispatcher
+from rayquant.pipeline.expert_rows import Routed, rows_by_group
+from rayquant.pipeline.footprint import gathers_rows_ahead
 from rayquant.pipeline.streams import Streams, payload_lane
 from rayquant.pipeline.sums import added, stripes_for
 from rayquant.pipeline.work_directory import Commit
@@ -23,8 +25,6 @@ Scales = Mapping[str, Stored[Any]]
 Totals = Mapping[str, Striped[Any]]
 """A site's tap to its statistics over all lanes."""
 Pairs = Sequence[tuple[Lane, Lane | None]]
-Routed = Result[list[int]]
-"""A lane's tokens for each expert. Its last payloads are the rows of each group."""
 
 
 class LayerSteps:
@@ -59,8 +59,8 @@ class LayerSteps:
         totals = await self._totals(surveys, stripes)
         scales = await self._choose_scales(totals)
         dense = [self._solve(site, totals.get(site.tap), scales) for site in self.structure.sites if site.linears]
-        experts = self._solve_experts([await lane for lane in surveys], scales, None)
-        return Commit.of(await self.tasks.gathered([*self._fold(scales), *dense, *experts]))
+        experts = self.tasks.start(self._solve_experts([await lane for lane in surveys], scales, None))
+        return Commit.of([*await self.tasks.gathered([*self._fold(scales), *dense]), *await experts])
 
     async def _solve_in_order(self, lanes: Pairs, scales: Scales) -> Commit:
         """Each site is observed behind the sites before it, as they are stored. The routed experts come last."""
@@ -80,16 +80,18 @@ class LayerSteps:
         if self.trains and self.structure.linears:
             solved.append(await self._part("training", training_tasks.train_linears, self._behind(solved), lanes))
         if self.groups:
-            payloads = len(self.groups) + bool(pooled)
+            payloads = len(LaneRows._fields) + bool(pooled)
             routed = await self._on_lanes("routing", routing_tasks.route, lanes, payloads, self._behind(solved))
-            solved += await self.tasks.gathered(self._solve_experts(routed, scales, pooled))
+            solved += await self._solve_experts(routed, scales, pooled)
         return Commit.of(solved)
 
     def _behind(self, solved: Sequence[Solved]) -> Weights:
         return Weights(self.layer, Commit.of(solved).parts)
 
     async def _survey(self, pending: Awaitable[Lane], stripes: Mapping[Site, int]) -> Routed:
-        lane, payloads = await pending, 1 + sum(stripes.values()) + len(self.groups) * self.is_pipelined
+        lane = await pending
+        routes = self.is_pipelined and bool(self.groups)
+        payloads = 1 + sum(stripes.values()) + len(LaneRows._fields) * routes
         task = statistics_tasks.survey, self.layer, stripes, lane
         return await self._run("observing the source", *task, payloads=payloads, home=self.home or lane.shards)
 
@@ -118,21 +120,31 @@ class LayerSteps:
         joined = await self._run(stage, dense_tasks.join_tiles, self.layer, site, pieces, home=home)
         return Solved(joined.receipt.part, _merged([one for tile in tiles for one in stamped(tile.receipt, tile)]))
 
-    def _solve_experts(
+    async def _solve_experts(
         self, lanes: Sequence[Routed], scales: Scales, pooled: Striped[Any] | None
-    ) -> list[Awaitable[Solved]]:
-        def solve(place: int, ids: range) -> Awaitable[Solved]:
-            rows = [lane.payloads[place - len(self.groups)] for lane in lanes]
-            unrouted = [lane.payloads[0] for lane in lanes[self.counted] if pooled]
-            tokens = [sum(lane.receipt[expert] for lane in lanes[self.counted]) for expert in ids]
-            shared, held_out = scales.get(self.structure.expert_site.tap), rows[-1] if self.trains else None
-            inputs = GroupInputs(ids, tokens, rows[self.counted], unrouted, held_out, shared, pooled)
-            how = {"role": "experts", "home": None, "weight": sum(tokens), "reads": (self.layer, ids)}
-            return self._part(
-                f"solving experts {ids[0]}-{ids[-1]}", expert_tasks.solve_group, self.layer, inputs, **how
-            )
+    ) -> list[Solved]:
+        if not self.groups:
+            return []
+        assert self.plan.recipe
+        counted = lanes[self.counted]
+        cap = self.plan.recipe.max_expert_tokens
+        held_out_cap = (
+            math.ceil(cap * self.plan.execution.shards[-1].tokens / self.plan.execution.tokens) if self.trains else 0
+        )
+        ahead = bool(lanes) and gathers_rows_ahead(self.plan, self.layer, self.tasks.pool.nodes())
+        rows = await rows_by_group(self.tasks, self.layer, counted, self.groups, cap, ahead)
+        held_out = await rows_by_group(self.tasks, self.layer, lanes[len(counted) :], self.groups, held_out_cap, ahead)
+        unrouted = [lane.payloads[0] for lane in counted if pooled]
+        shared = scales.get(self.structure.expert_site.tap)
 
-        return [solve(place, ids) for place, ids in enumerate(self.groups)]
+        def solve(ids: range, own_rows: GroupRows, own_held_out: GroupRows) -> Awaitable[Solved]:
+            tokens = [sum(lane.receipt.own[expert] + lane.receipt.lent[expert] for lane in counted) for expert in ids]
+            inputs = GroupInputs(ids, tokens, own_rows, unrouted, own_held_out, shared, pooled)
+            how = {"role": "experts", "home": None, "weight": sum(tokens), "reads": (self.layer, ids)}
+            stage = f"solving experts {ids[0]}-{ids[-1]}"
+            return self._part(stage, expert_tasks.solve_group, self.layer, inputs, **how)
+
+        return await self.tasks.gathered(map(solve, self.groups, rows, held_out))
 
     async def _run(self, stage: str, task: Any, *arguments: Any, **how: Any) -> Result[Any]:
         return await self.tasks.run(Stage(stage, self.layer), task, *arguments, **{"home": self.home} | how)

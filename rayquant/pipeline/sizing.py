@@ -9,7 +9,8 @@ import torch
 from rayquant.blueprint import Execution, Hardware, Plan, Recipe, Shard
 from rayquant.errors import RayquantError
 from rayquant.methods.registry import method_of
-from rayquant.models.structure import Experts, LayerStructure
+from rayquant.models.structure import Experts
+from rayquant.pipeline.attention_memory import attention_bytes_per_token
 from rayquant.pipeline.model_facts import ModelFacts
 from rayquant.settings import ClusterSettings
 
@@ -39,9 +40,10 @@ def plan_execution(
     method = method_of(recipe) if recipe else None
     streams = 2 if not method or method.calibrates_on == "both" else 1
     value_bytes, tokens = streams * dtype.itemsize, sum(row_lengths)
-    resident_tokens = max(1, budget // 3 // (value_bytes * max(map(kept_values, facts.layers))))
+    resident_tokens = max(1, budget // 3 // (value_bytes * max(layer.kept_values for layer in facts.layers)))
     lane_tokens = max(1, budget // 2 // (dtype.itemsize * LANE_VALUES * max(layer.hidden for layer in facts.layers)))
-    batch_tokens = min(_BATCH_TOKENS[hardware.device], resident_tokens)
+    score_bytes = attention_bytes_per_token(facts.namer.skeleton.model.config, dtype, max(row_lengths, default=0))
+    batch_tokens = max(1, min(_BATCH_TOKENS[hardware.device], resident_tokens, budget // 3 // max(1, score_bytes)))
     # A shard has enough tokens to be worth its Gram matrices.
     widest = max(site.columns for layer in facts.layers for site in layer.sites)
     shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS, widest // 2), resident_tokens, lane_tokens)
@@ -126,11 +128,6 @@ def _held_out_rows(row_lengths: Sequence[int], most_tokens: int) -> int:
         raise RayquantError("Training needs at least two calibration rows, since it holds one out.")
     totals = accumulate(reversed(row_lengths[len(row_lengths) - len(row_lengths) // _HELD_OUT_SHARE :]))
     return max(1, sum(total <= most_tokens for total in totals))
-
-
-def kept_values(layer: LayerStructure) -> int:
-    """What a pass that is kept holds for each token: every site's input, and the outputs of the layer's blocks."""
-    return max(1, sum(site.columns for site in layer.sites) + 4 * layer.hidden)
 
 
 def _bytes_per_expert(experts: Experts, column_bytes: int) -> int:

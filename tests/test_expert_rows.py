@@ -1,0 +1,75 @@
+"""Which tokens an expert is calibrated on, and the two ways that its rows reach it."""
+
+import in_process
+import pytest
+import torch
+from outputs import digests
+
+from rayquant.actors.calibration_routing import Choices, Routing
+from rayquant.pipeline import layer_steps
+from rayquant.pipeline.expert_rows import select
+
+EXPERTS = 8
+
+
+def sample(chosen, expert, cap, lanes, wider=None, lends_all=False):
+    """The expert's tokens, numbered over all lanes."""
+    tokens = torch.arange(len(chosen)).tensor_split(lanes)
+    routings = [
+        Routing.of([Choices(chosen[own], chosen[own] + 1.0, None if wider is None else wider[own])], EXPERTS, lends_all)
+        for own in tokens
+    ]
+    selections = select([routing.counts() for routing in routings], range(expert, expert + 1), cap)
+    kept = []
+    for own, routing, selection in zip(tokens, routings, selections, strict=True):
+        kept += own[routing.sample(expert, selection.own[0], selection.lent[0])[0]].tolist()
+    return kept
+
+
+def skewed_choices():
+    """Expert 7 gets all its 80 tokens from a sixteenth of the data."""
+    chosen = torch.rand(1280, EXPERTS - 1, generator=torch.Generator().manual_seed(0)).argsort(-1)[:, :3]
+    chosen[320:400, 0] = 7
+    return chosen
+
+
+def test_an_expert_under_the_cap_keeps_all_its_tokens_wherever_they_are():
+    assert sample(skewed_choices()[:, :2], 7, cap=100, lanes=16) == list(range(320, 400))
+
+
+@pytest.mark.parametrize("expert", [0, 7])
+@pytest.mark.parametrize("lending", ["none", "wider", "all"])
+@pytest.mark.parametrize("cap", [50, 400])
+def test_the_sample_fills_the_cap_and_does_not_depend_on_the_lanes(expert, lending, cap):
+    wider = skewed_choices()
+    chosen = wider[:, :2]
+    options = {"wider": wider if lending == "wider" else None, "lends_all": lending == "all"}
+    own = set((chosen == expert).any(-1).nonzero()[:, 0].tolist())
+    candidates = {
+        "none": own,
+        "wider": set((wider == expert).any(-1).nonzero()[:, 0].tolist()),
+        "all": set(range(1280)),
+    }
+    kept = sample(chosen, expert, cap, lanes=1, **options)
+    assert all(sample(chosen, expert, cap, lanes, **options) == kept for lanes in (2, 7))
+    assert len(set(kept)) == min(cap, len(candidates[lending]))
+    assert set(kept) <= candidates[lending]
+    assert len(own & set(kept)) == min(cap, len(own))
+
+
+@pytest.mark.parametrize(("lends_all", "lent"), [(False, [2]), (True, [2, 3])])
+def test_an_expert_is_lent_only_tokens_that_are_not_its_own(lends_all, lent):
+    chosen = torch.tensor([[1, 1], [0, 1], [0, 2], [2, 3]])
+    wider = None if lends_all else torch.tensor([[1, 0, 2], [0, 1, 3], [0, 2, 1], [2, 3, 0]])
+    assert sample(chosen, 1, 9, 1, wider, lends_all) == [0, 0, 1, *lent]
+
+
+@pytest.mark.parametrize("method", ["awq", "tuned"])
+def test_rows_that_are_gathered_ahead_give_the_same_bytes(models, rows_file, tmp_path, monkeypatch, method):
+    settings = {"method": method, "calibration": rows_file, "group_size": 32, "max_expert_tokens": 300}
+    found = []
+    for ahead in (False, True):
+        monkeypatch.setattr(layer_steps, "gathers_rows_ahead", lambda *_, ahead=ahead: ahead)
+        in_process.quantize(models("qwen2_moe"), tmp_path / str(ahead), added_tokens=0, **settings)
+        found.append(digests(tmp_path / str(ahead)))
+    assert found[0] == found[1]
