@@ -38,6 +38,9 @@ def test_every_format_may_be_compressed(tmp_path, codec):
     ("name", "content"),
     [
         ("A.JSONL", '\ufeff{"text": "3 4\\n5"}\r\n\r\n  \r\n{"text": ""}\r\n{"Text": "6"}'),
+        ("array.jsonl", json.dumps(TEXTS)),
+        ("indented array.jsonl", json.dumps(TEXTS, indent=2)),
+        ("floats.jsonl", '{"input_ids": [1.0, 3.0, 4.0, 5.0]}\n[1, 6]'),
         ("lines.json", '{"text": "3 4 5"}\n\n{"text": "6"}\n'),
         ("indented.json", '{\n "text": "3 4 5"\n}\n{\n "text": "6"\n}'),
         ("strings.json", '\ufeff\r\n["3 4 5",\r\n\r\n"6"]\r\n'),
@@ -110,6 +113,8 @@ def test_a_folder_of_texts_is_one_text(tmp_path):
         ("a.jsonl", [{"text": "3"}, {"input_ids": [3, 100]}], "line 2, has the token id 100, outside the vocabulary"),
         ("a.jsonl", [{"input_ids": [-1]}], "token id -1"),
         ("a.jsonl", [{"input_ids": [[3]]}], "not a list of whole numbers"),
+        ("a.jsonl", [{"input_ids": [3.5]}], "not a list of whole numbers"),
+        ("a.csv", "text\n3\0\n", "line 2, has a NUL character"),
         ("a.jsonl", [{"input_ids": [True]}], "not a list of whole numbers"),
         ("a.jsonl", [{"input_ids": [3], "attention_mask": [1, 1]}], "attention_mask"),
         ("a.jsonl", [{"prompt": "3"}], r"line 1, has no text, .* only \['prompt'\]"),

@@ -12,7 +12,6 @@ WRITTEN_CALL = "function_call"
 """ShareGPT's role for a turn whose text is a tool call in JSON, and the key of a call in OpenAI's older layout."""
 CALL_PART = "tool_use"
 """The type of a part of content that is a tool call, in Anthropic's layout."""
-_ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -103,7 +102,7 @@ def _message(stored: Any, number: int) -> Message:
     message = {key: value for key, value in stored.items() if value is not None}
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
-    role = _popped(message, _ROLE_KEYS)
+    role = _popped(message, fields.ROLES)
     content = _popped(message, _CONTENT_KEYS)
     if content is not None and not isinstance(content, str | list):
         raise UnusableChat(f"message {number}, has content that is not text")

@@ -58,7 +58,8 @@ def csv_records(file: DataFile, column: str | None) -> Iterator[Record]:
             elif len(cells) == len(names):
                 yield Record(place, {name: cell or None for name, cell in zip(names, cells, strict=True)})
             elif any(map(str.strip, cells)):
-                raise RayquantError(f"{place} has {len(cells)} fields, and the header has {len(names)}.")
+                found = "1 field" if len(cells) == 1 else f"{len(cells)} fields"
+                raise RayquantError(f"{place} has {found}, and the header has {len(names)}.")
 
 
 def _header(file: DataFile, lines: _Lines, column: str | None) -> tuple[int, str]:

@@ -81,13 +81,13 @@ class DataFile:
     def check_utf8(self, text: str, first_line_number: int = 1) -> None:
         try:
             text.encode()
-            # UTF-16 without a byte-order mark passes for UTF-8, with a NUL for every other character.
-            position = text.find("\0")
         except UnicodeEncodeError as error:
-            position = error.start
-        if position >= 0:
-            line = first_line_number + text.count("\n", 0, position)
-            raise RayquantError(f"{self.name}, line {line}, is not UTF-8 text; save the file as UTF-8.")
+            line = first_line_number + text.count("\n", 0, error.start)
+            raise RayquantError(f"{self.name}, line {line}, is not UTF-8 text; save the file as UTF-8.") from None
+        # UTF-16 without a byte-order mark passes for UTF-8, with a NUL for every other character.
+        if "\0" in text:
+            line = first_line_number + text.count("\n", 0, text.index("\0"))
+            raise RayquantError(f"{self.name}, line {line}, has a NUL character: it is not UTF-8 text, or needs cleaning.")
 
     def read_text(self, characters: int) -> str:
         with self.text() as file:

@@ -152,12 +152,17 @@ def _as_list(value: Any, name: str, place: str) -> Any:
 
 
 def _without_padding(ids: Any, mask: Any, place: str) -> list[int]:
-    if not isinstance(ids, list) or any(
-        kind is not int and not issubclass(kind, np.integer) for kind in set(map(type, ids))
-    ):
+    # pandas writes whole numbers with a point once a column has had a gap.
+    if isinstance(ids, list) and float in map(type, ids[:1]):
+        ids = [int(token) if isinstance(token, float) and token.is_integer() else token for token in ids]
+    if not isinstance(ids, list) or not all(map(_is_integer_type, set(map(type, ids)))):
         raise RayquantError(f"{place} has input_ids that are not a list of whole numbers.")
     if mask is None:
         return ids
     if not isinstance(mask, list) or len(mask) != len(ids) or any(keep not in (0, 1) for keep in mask):
         raise RayquantError(f"{place} has an attention_mask that is not a 0 or 1 for each of its input_ids.")
     return [token for token, keep in zip(ids, mask, strict=True) if keep]
+
+
+def _is_integer_type(kind: type) -> bool:
+    return kind is int or issubclass(kind, np.integer)

@@ -31,7 +31,7 @@ def _is_chat(value: Any) -> bool:
     messages = from_json(value)
     if not isinstance(messages, list) or not messages:
         return False
-    return all(isinstance(message, Mapping) and fields.matching(message, ("role", "from")) for message in messages)
+    return all(isinstance(message, Mapping) and fields.matching(message, fields.ROLES) for message in messages)
 
 
 def _continued(prompt: str, completion: str) -> str:

@@ -17,6 +17,7 @@ CONTEXTS = ("input", "context")
 HISTORY = "history"
 COMPANIONS = (MASK, SYSTEM, TOOLS)
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+ROLES = ("role", "from")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 

@@ -11,20 +11,36 @@ from rayquant.calibration.documents import Record
 from rayquant.errors import RayquantError
 
 _BLOCK_CHARACTERS = 64 << 10
+_OPENING_LINES = ("[", "{", "[{")
 _NOT_SPACE = re.compile(r"\S")
 
 
-def json_lines_records(file: DataFile) -> Iterator[Record]:
+def json_lines_records(file: DataFile, column: str | None) -> Iterator[Record]:
+    """A file that turns out to be one indented JSON document is read as that."""
+    is_first = True
     with file.text() as text:
         for number, line in file.numbered_lines(text):
             if line.isspace():
                 continue
+            if is_first and line.strip() in _OPENING_LINES:
+                yield from json_records(file, column)
+                return
+            is_first = False
             place = f"{file.name}, line {number},"
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError):
                 raise RayquantError(f"{place} is not valid JSON; each line should hold one whole object.") from None
-            yield Record(place, value)
+            if _is_array_of_rows(value, column):
+                yield from (Record(f"{place} row {n},", row) for n, row in enumerate(value, start=1))
+            else:
+                yield Record(place, value)
+
+
+def _is_array_of_rows(value: Any, column: str | None) -> bool:
+    """Any other list is one row, of ids or of messages."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and fields.has_content(first, column) and not fields.matching(first, fields.ROLES)
 
 
 def json_records(file: DataFile, column: str | None) -> Iterator[Record]:

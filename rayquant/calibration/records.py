@@ -21,7 +21,7 @@ def file_records(file: DataFile, column: str | None, text_characters: int) -> It
         case "JSON":
             return json_records(file, column)
         case "JSON Lines":
-            return json_lines_records(file)
+            return json_lines_records(file, column)
         case "CSV":
             return csv_records(file, column)
         case "Parquet":
