@@ -11,6 +11,7 @@ from rayquant.errors import RayquantError, first_line
 from rayquant.models.experts import ExpertGroup, expert_sums, find_experts
 from rayquant.models.fold_search import expert_scales_fold, find_fold
 from rayquant.models.folds import fits
+from rayquant.models.key_search import with_softmax_role
 from rayquant.models.layer_run import Layer, ShardRun
 from rayquant.models.miniature import Miniature, signature
 from rayquant.models.patching import as_rows
@@ -151,6 +152,7 @@ def _structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) 
         fold = find_fold(probe, site, earlier, experts, config)
         sites[index] = replace(
             site,
+            linears=tuple(with_softmax_role(probe, linear) for linear in site.linears),
             fold=fold if fold and fits(fold, site.columns, len(full_size.get_parameter(fold.keys[0]))) else None,
             tail=_tail_of(probe, site),
             residual=find_residual(probe, site),
