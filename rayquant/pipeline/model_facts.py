@@ -64,6 +64,8 @@ class ModelFacts:
     names: ModelNames
     namer: Namer
     checkpoint: Checkpoint
+    model_type: str = ""
+    """As config.json has it, such as kimi_k2."""
 
     @classmethod
     @quiet_transformers()
@@ -73,7 +75,8 @@ class ModelFacts:
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
         layers, namer = discover(skeleton), Namer(skeleton)
         names = matched_names(namer, checkpoint, layers)
-        return cls(dtype, tuple(map(without_converted, layers, names.layers)), names, namer, checkpoint)
+        structures = tuple(map(without_converted, layers, names.layers))
+        return cls(dtype, structures, names, namer, checkpoint, str(source.config.get("model_type")))
 
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
