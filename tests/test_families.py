@@ -253,7 +253,7 @@ def test_a_family_that_transformers_has_needs_no_code(remote_source, tmp_path):
 
 @pytest.mark.slow
 def test_actors_run_trusted_code(quantize, remote_source):
-    out = quantize(remote_source, trust_remote_code=True, method="awq", workers=2)
+    out = quantize(remote_source, trust_remote_code=True, method="awq", workers=2, samples=8)
     assert config_of(out)["model_type"] == "home"
     assert quantize.summary.report.scores.kl < 0.1
 

@@ -91,6 +91,13 @@ def test_one_long_document_is_enough_where_it_is_meant_for_scoring():
         assert len({tuple(row) for row in checks_of(rows)}) == 16
 
 
+def test_a_few_rows_of_eval_text_give_a_score_that_is_called_rough():
+    rows = job_rows(documents(4), documents(3, seed=1))
+    assert (rows.give_a_score, len(rows.checks)) == (True, 3)
+    assert "only 3 rows" in rows.cautions[0]
+    assert not job_rows(documents(4), documents(1, seed=1)).give_a_score
+
+
 def test_plain_text_holds_out_other_windows(tmp_path):
     text = saved(tmp_path / "a.txt", " ".join(map(str, documents(1, 4000)[0])))
     rows = job_rows(text, samples=10, seq_len=50)

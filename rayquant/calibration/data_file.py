@@ -87,7 +87,9 @@ class DataFile:
         # UTF-16 without a byte-order mark passes for UTF-8, with a NUL for every other character.
         if "\0" in text:
             line = first_line_number + text.count("\n", 0, text.index("\0"))
-            raise RayquantError(f"{self.name}, line {line}, has a NUL character: it is not UTF-8 text, or needs cleaning.")
+            raise RayquantError(
+                f"{self.name}, line {line}, has a NUL character: it is not UTF-8 text, or needs cleaning."
+            )
 
     def read_text(self, characters: int) -> str:
         with self.text() as file:

@@ -12,7 +12,7 @@ from rayquant.calibration.vocabulary import Row
 HELD_OUT_ROWS = 16
 HELD_OUT_LENGTH = 128
 LEAST_SCORED_ROWS = 8
-"""Fewer do not tell their own standard error."""
+"""With fewer, the standard error is itself too uncertain."""
 
 _NGRAM_TOKENS = 16
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)

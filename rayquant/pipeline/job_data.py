@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayquant.actors import sampling_task
-from rayquant.calibration.held_out import HELD_OUT_LENGTH, HELD_OUT_ROWS
+from rayquant.calibration.held_out import HELD_OUT_LENGTH, HELD_OUT_ROWS, LEAST_SCORED_ROWS
 from rayquant.calibration.rows import Row, Sampling, Vocabulary, digest
 from rayquant.errors import RayquantError
 from rayquant.events import Stage
@@ -139,7 +139,8 @@ class JobData:
         rows = replace(self.rows, calibration=[*sampled[:count], *self.rows.calibration])
         if rows.checks:
             return rows
-        return replace(rows, checks=shortened(sampled[count:]), are_held_out=True, are_public=True)
+        checks = shortened(sampled[count:])
+        return replace(rows, checks=checks, give_a_score=len(checks) >= LEAST_SCORED_ROWS, are_public=True)
 
 
 def _wanted_tokens(settings: Settings, facts: ModelFacts) -> int | None:

@@ -12,6 +12,8 @@ from rayquant.settings import Settings
 
 _SPARE_ORIGIN = "not used for calibration"
 _EVAL_TEXT_ORIGIN = "from --eval-text"
+# Text that the user chose to score on is scored as `eval` would, if a standard error can be computed at all.
+_LEAST_CHOSEN_ROWS = 2
 _FIRST_RELEASE_ROWS = 4
 _FIRST_RELEASE_LENGTH = 256
 
@@ -22,15 +24,11 @@ class JobRows:
     checks: list[Row]
     check_origin: str = ""
     """Where the check rows come from, or empty if there are none."""
-    are_held_out: bool = False
-    """Whether no check row was calibrated on."""
+    give_a_score: bool = False
+    """Whether the check rows are all held out, and enough for a standard error."""
     are_public: bool = False
     """Whether the check rows may be published."""
     cautions: tuple[str, ...] = ()
-
-    @property
-    def give_a_score(self) -> bool:
-        return self.are_held_out and len(self.checks) >= LEAST_SCORED_ROWS
 
 
 def read_job_rows(settings: Settings, vocabulary: Vocabulary, sampling: Sampling, calibrates: bool) -> JobRows:
@@ -53,7 +51,7 @@ def read_job_rows(settings: Settings, vocabulary: Vocabulary, sampling: Sampling
     # A bad row beyond those that were asked for does not end the job.
     except RayquantError as error:
         rows = replace(rows, cautions=(*rows.cautions, f"The search for held-out rows ended early: {error}"))
-    return _with_checks(rows, held_out, settings.calibration)
+    return _with_checks(rows, held_out, settings.calibration, LEAST_SCORED_ROWS)
 
 
 def read_as_first_release(settings: Settings, vocabulary: Vocabulary, sampling: Sampling, calibrates: bool) -> JobRows:
@@ -93,13 +91,16 @@ def _with_checks_from(
     cautions = [*rows.cautions, *reader.remarks()]
     if held_out.repeats and rows.calibration:
         cautions.append(f"Of the rows of --eval-text, {held_out.repeats:,} repeat calibration text and are not scored.")
-    return _with_checks(replace(rows, cautions=tuple(cautions)), held_out, sources)
+    return _with_checks(replace(rows, cautions=tuple(cautions)), held_out, sources, _LEAST_CHOSEN_ROWS)
 
 
-def _with_checks(rows: JobRows, held_out: HeldOutRows, sources: Sequence[DataSource]) -> JobRows:
+def _with_checks(rows: JobRows, held_out: HeldOutRows, sources: Sequence[DataSource], least: int) -> JobRows:
     found = len(held_out.rows)
-    if found >= LEAST_SCORED_ROWS:
-        return replace(rows, checks=held_out.rows, are_held_out=True, are_public=all(map(is_public, sources)))
+    if found >= least:
+        if found < LEAST_SCORED_ROWS:
+            caution = f"The score rests on only {found} rows, so its standard error is itself rough."
+            rows = replace(rows, cautions=(*rows.cautions, caution))
+        return replace(rows, checks=held_out.rows, give_a_score=True, are_public=all(map(is_public, sources)))
 
     # The guards against a broken model need rows too, and any will do for those.
     borrowed = [row[:HELD_OUT_LENGTH] for row in rows.calibration[: LEAST_SCORED_ROWS - found]]
@@ -107,7 +108,7 @@ def _with_checks(rows: JobRows, held_out: HeldOutRows, sources: Sequence[DataSou
         "too few held-out rows for a score" if found else "calibration rows, as none are spare, so there is no score"
     )
     caution = (
-        f"No score is given: it takes {LEAST_SCORED_ROWS} rows that are not calibrated on, and the data has {found}. "
+        f"No score is given: it takes {least} rows that are not calibrated on, and the data has {found}. "
         "Pass other text with --eval-text, or run 'rayquant eval' afterwards."
     )
     return replace(rows, checks=[*held_out.rows, *borrowed], check_origin=origin, cautions=(*rows.cautions, caution))

@@ -135,7 +135,7 @@ class LayerLoop:
             return replace(commit, scores=scores and replace(scores, kl_error=None))
         numbers = [number for shard in self._check_shards for batch in shard.batches for number in batch]
         by_number = dict(zip(numbers, found, strict=True))
-        logprobs = tuple(by_number[number].logprobs for number in range(_ROWS_WITH_LOGPROBS))
+        logprobs = tuple(by_number[number].logprobs for number in sorted(numbers)[:_ROWS_WITH_LOGPROBS])
         return replace(commit, scores=scores, logprobs=logprobs)
 
 
