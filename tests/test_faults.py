@@ -59,9 +59,9 @@ def test_the_driver_is_told_once_of_a_kernel_that_failed_its_check(job, faults):
 
 
 def test_a_file_that_was_never_reported_is_removed(job, faults):
-    faults.at("solving experts 0-1", 0, inside=after_call(WRITE, signalled()))
+    faults.at("writing weights", 0, inside=after_call(WRITE, signalled()))
     out = job.run(workers=2, stop_after_layer=0)
-    assert len(list((out / ".rayquant-work" / "layer-0000").glob("experts-0000-*"))) == 1
+    assert len(list((out / ".rayquant-work" / "layer-0000").glob("experts-*"))) == 4
     job.finishes_unchanged()
 
 
@@ -195,14 +195,14 @@ def test_results_that_come_late_out_of_order_or_twice_change_nothing(job, monkey
 
 def test_storage_that_fails_briefly_is_tried_again(job, faults):
     hiccup = raising(OSError(errno.EIO, "the storage timed out"))
-    faults.at("solving experts", 0, inside=after_call("secrets.token_hex", hiccup, [2, 3]))
+    faults.at("writing weights", 0, inside=after_call("secrets.token_hex", hiccup, [2, 3]))
     job.finishes_unchanged()
 
 
 @pytest.mark.slow
 def test_storage_that_keeps_failing_stops_the_job_resumably(job, faults):
     outage = raising(OSError(errno.EIO, "the storage timed out"))
-    faults.at("solving experts", 1, inside=after_call("secrets.token_hex", outage, range(2, 99)))
+    faults.at("writing weights", 1, inside=after_call("secrets.token_hex", outage, range(2, 99)))
     with pytest.raises(RayquantError, match=r"in layer 1: OSError: .* the storage timed out"):
         job.run()
     job.finishes_unchanged()

@@ -4,9 +4,10 @@ import pytest
 import torch
 from outputs import read_fields
 
+from rayquant.actors.device import allow_fast_products
 from rayquant.kernels import packing, triangular
 from rayquant.kernels.columns import ColumnSolver
-from rayquant.kernels.divergence import score_sums
+from rayquant.kernels.divergence import token_scores
 from rayquant.kernels.factor import as_feedback, factorise
 from rayquant.kernels.grid import covering_grid, grouped
 from rayquant.kernels.products import gram, tree_sum
@@ -17,6 +18,8 @@ from rayquant.methods.rtn import round_plainly
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    # A job that ran in this process may have allowed 16-bit products.
+    allow_fast_products(torch.float32)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -144,4 +147,4 @@ def test_scores_from_slices_of_the_vocabulary(step):
     losses = (-one.gather(1, labels[:, None]).sum() for one in (found, wanted))
     sums = [(wanted.exp() * (wanted - found)).sum(), *losses, (source.argmax(1) == ours.argmax(1)).sum()]
     slices = zip(source.split(step, 1), ours.split(step, 1), strict=True)
-    assert score_sums(slices, labels).tolist() == pytest.approx(torch.tensor(sums).tolist(), rel=1e-5)
+    assert token_scores(slices, labels).sum(-1).tolist() == pytest.approx(torch.tensor(sums).tolist(), rel=1e-5)

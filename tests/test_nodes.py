@@ -130,6 +130,6 @@ def test_a_node_with_another_version_is_named(cold_job, extra, tmp_path):
 
 def test_dense_and_expert_work_can_have_pools_of_their_own(job):
     job.finishes_unchanged(workers=3, expert_workers=2)
-    done = [event for event in job.events if isinstance(event, TaskDone)]
+    done = [event for event in job.events if isinstance(event, TaskDone) and event.role != "storage"]
     experts, dense = ({e.actor for e in done if ("experts" in e.stage.name) == kind} for kind in (True, False))
     assert (len(experts), len(dense), experts & dense) == (2, 1, set())

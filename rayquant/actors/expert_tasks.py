@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 
 from rayquant.actors.expert_statistics import BothStreams, OurStream, SourceStream
-from rayquant.actors.messages import GroupInputs, Outcome, Solved, Weights
+from rayquant.actors.messages import GroupInputs, Outcome, Weights
 from rayquant.actors.rounding import Matrix, PartBuilder, check_is_fed, gets_no_solver, problem_of
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.routing_tasks import rows_of_group
 from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
+from rayquant.events import LinearRecord
 from rayquant.kernels.quantized import Quantized
 from rayquant.methods.registry import METHODS
 from rayquant.models.experts import ExpertGroup
 from rayquant.models.naming import projection_shapes
 
 
-def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solved]:
-    """Gate and up together, then down."""
+def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[list[LinearRecord]]:
+    """Gate and up together, then down. The payload is the part's file, for another task to write."""
     worker.shared.use_for(layer)
     source, builder = next(worker.expert_groups(Weights(layer), [inputs.ids])), PartBuilder(worker, layer)
     treatment = worker.plan.expert_treatment(layer)
@@ -49,7 +50,7 @@ def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[Solv
         for matrix, bias in zip(matrices, biases, strict=True) if biases is not None else ():
             for module, rows in matrix.row_ranges():
                 builder.add_float(f"{module}.bias", bias[rows])
-    return builder.finish(f"experts-{inputs.ids.start:04d}")
+    return Outcome(builder.records, (builder.content(),))
 
 
 def _matrices(worker: Worker, layer: int, inputs: GroupInputs) -> tuple[list[Matrix], list[Matrix]]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from rayquant.formats.tensor_files import Entry
 from rayquant.storage.node_cache import NodeCache
 
-_THREADS = {"local": 2, "remote": 8}
+# A CPU actor needs its cores for arithmetic, unless reads mostly wait.
+_FEW_THREADS, _MANY_THREADS = 2, 8
 
 
 class Reader:
@@ -20,7 +21,7 @@ class Reader:
         # Beside Ray's own files, which are on the node's own disk, and go when a private Ray does.
         directory = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), f"rayquant-{os.getuid()}-{job}")
         self._cache, self._pinned = NodeCache(directory, cache_bytes), pinned
-        self._threads = ThreadPoolExecutor(_THREADS["remote" if remote else "local"])
+        self._threads = ThreadPoolExecutor(_MANY_THREADS if remote or pinned else _FEW_THREADS)
         self._expected: dict[Hashable, dict[Entry, Future[Tensor]]] = {}
         self._counts: list[int] = []
 

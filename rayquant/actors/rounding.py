@@ -14,7 +14,7 @@ from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats import adapter
-from rayquant.formats.checkpoint import is_finite, torch_dtype
+from rayquant.formats.checkpoint import file_content, is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
@@ -112,6 +112,11 @@ class PartBuilder:
             raise RayquantError(f"{key} no longer fits {dtype} once it is rescaled.")
 
     def finish(self, name: str) -> Outcome[Solved]:
+        part = self.worker.write(f"{layer_folder(self.layer)}/{name}", self.content())
+        return Outcome(Solved(part, tuple(self.records)))
+
+    def content(self) -> Tensor:
+        """The bytes of the part's file."""
         tensors, layout = dict[str, Tensor](), FORMATS[self.worker.recipe.format]
         for module, weight, scheme in self.pieces.values():
             if isinstance(weight, Quantized):
@@ -120,8 +125,7 @@ class PartBuilder:
                 tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
             else:
                 self.add_float(f"{module}.weight", weight)
-        part = self.worker.write(f"{layer_folder(self.layer)}/{name}", tensors | self.floats)
-        return Outcome(Solved(part, tuple(self.records)))
+        return file_content(tensors | self.floats)
 
     def _corrected(self, packed: Quantized, wanted: Tensor, gram: Tensor | None) -> Quantized:
         if not (rank := self.worker.recipe.adapter_rank) or gram is None:

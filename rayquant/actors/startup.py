@@ -176,6 +176,8 @@ def _embedded(settings: ClusterSettings) -> Iterator[SpillDisk]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
+        except SystemExit:  # from Ray's handler of SIGTERM
+            raise KeyboardInterrupt from None
         # Ray raises anything down to a bare Exception when one of its processes does not come up.
         except Exception as error:
             raise RayquantError(f"The private Ray did not start ({first_line(error)}).") from error

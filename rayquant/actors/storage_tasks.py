@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from rayquant.actors.messages import Outcome, Solved
+from torch import Tensor
+
+from rayquant.actors.messages import Outcome, Solved, Stored
 from rayquant.actors.rounding import Matrix, PartBuilder
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
@@ -11,6 +13,10 @@ from rayquant.formats.tensor_files import Part
 
 def verify(worker: Worker, parts: Sequence[Part]) -> Outcome[bool]:
     return Outcome(all(part.is_intact(worker.work) for part in parts))
+
+
+def write_part(worker: Worker, stem: str, content: Stored[Tensor]) -> Outcome[Part]:
+    return Outcome(worker.write(stem, content.view()))
 
 
 def convert(worker: Worker, layer: int | None, keys: Mapping[str, Treatment | None]) -> Outcome[Solved]:

@@ -13,7 +13,7 @@ from rayquant.actors.passes import Activations, Batch, Pass
 from rayquant.actors.worker import Worker
 from rayquant.calibration.rows import Row
 from rayquant.errors import RayquantError
-from rayquant.formats.checkpoint import is_finite
+from rayquant.formats.checkpoint import file_content, is_finite
 from rayquant.formats.tensor_files import Part
 from rayquant.models.experts import ExpertCall, expert_sums
 from rayquant.models.skeleton import installed
@@ -51,18 +51,18 @@ def finish(worker: Worker, weights: Weights, passes: Iterable[Pass]) -> tuple[Ac
 
 
 def regroup(worker: Worker, shards: range, lanes: Sequence[Lane]) -> Outcome[None]:
-    held = (pair for lane in lanes for pair in zip(lane.shards, lane.activations.get(), strict=True))
+    held = (pair for lane in lanes for pair in zip(lane.shards, lane.activations.view(), strict=True))
     return Outcome(None, ([batches for number, batches in held if number in shards],))
 
 
 def save(worker: Worker, stem: str, lane: Lane) -> Outcome[list[Part]]:
     """A file for each shard, so that a resume can form other lanes."""
     parts = []
-    for number, shard in zip(lane.shards, lane.activations.get(), strict=True):
+    for number, shard in zip(lane.shards, lane.activations.view(), strict=True):
         batches = [tuple(batch) for batch in shard]
         tensors = {str(place): tensor for place, tensor in enumerate(tensors_in(batches))}
         tensors["outline"] = torch.tensor(list(json.dumps(outline_of(batches)).encode()), dtype=torch.uint8)
-        parts.append(worker.write(f"{stem}-{number:05d}", tensors))
+        parts.append(worker.write(f"{stem}-{number:05d}", file_content(tensors)))
     return Outcome(parts)
 
 

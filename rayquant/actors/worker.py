@@ -1,11 +1,10 @@
 """What an actor holds for its tasks: the plan, a skeleton, and the way to every weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -133,10 +132,9 @@ class Worker:
             self.reader.expect("experts", expert_entries(checkpoint, names, following) if following else self._next())
             yield group
 
-    def write(self, stem: str, tensors: Mapping[str, Tensor]) -> Part:
-        # Copies, because safetensors refuses views that share memory.
-        own = {key: t.contiguous().to("cpu", copy=True) for key, t in tensors.items()}
-        return Part.write(self.work, stem, safetensors.torch.save(own))
+    def write(self, stem: str, content: Tensor) -> Part:
+        """`content` is a `file_content`."""
+        return Part.write(self.work, stem, content.numpy().data)
 
     def _rounded(self, weight: Tensor, scheme: Scheme) -> Tensor:
         """The embedding or the head as it will be stored. Plain rounding is quick, and always gives the same."""

@@ -12,7 +12,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats import adapter, scaled_floats
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
-from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec
+from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec, encode_header
 from rayquant.kernels.quantized import LowRank, Quantized
 
 
@@ -141,6 +141,22 @@ def torch_dtype(entry: Entry) -> torch.dtype:
 
 def spec_of(dtype: torch.dtype, shape: Sequence[int]) -> Spec:
     return Spec(next(name for name, (own, _) in DTYPES.items() if getattr(torch, own) == dtype), tuple(shape))
+
+
+def file_content(tensors: Mapping[str, Tensor]) -> Tensor:
+    """The bytes of a safetensors file, on the host. Each tensor is copied once, and a GPU is waited for once."""
+    # Wider elements first, so that every tensor is aligned.
+    ordered = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    header = bytearray(encode_header({key: spec_of(one.dtype, one.shape) for key, one in ordered.items()}))
+    pieces = [torch.frombuffer(header, dtype=torch.uint8), *ordered.values()]
+    sizes = [piece.nbytes for piece in pieces]
+    gpus = {piece.device for piece in pieces if piece.is_cuda}
+    content = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=bool(gpus))
+    for piece, place in zip(pieces, content.split(sizes), strict=True):
+        place.view(piece.dtype).view(piece.shape).copy_(piece.detach(), non_blocking=True)
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()
+    return content
 
 
 def _with_zeros(tensor: Tensor, padding: Padding) -> Tensor:

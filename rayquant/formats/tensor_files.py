@@ -97,7 +97,7 @@ class Part:
     """Of the header and then of each tensor, in hexadecimal. Assembly takes tensors singly, and in another order."""
 
     @classmethod
-    def write(cls, folder: Folder, stem: str, content: bytes) -> "Part":
+    def write(cls, folder: Folder, stem: str, content: bytes | memoryview) -> "Part":
         file = f"{stem}-{secrets.token_hex(8)}.safetensors"
         folder.write(file, content, durable=False)
         return cls(file, hashlib.sha256(content).hexdigest(), _crc32s(folder, file, content))
@@ -131,9 +131,9 @@ class DamagedPart(RayquantError):
         super().__init__(f"{file} has been damaged since it was written; the same command redoes that work.")
 
 
-def _crc32s(folder: Folder, name: str, content: bytes) -> str:
+def _crc32s(folder: Folder, name: str, content: bytes | memoryview) -> str:
     length = int.from_bytes(content[:_LENGTH_BYTES], "little")
-    header = content[_LENGTH_BYTES : _LENGTH_BYTES + length]
+    header = bytes(content[_LENGTH_BYTES : _LENGTH_BYTES + length])
     entries = _parse_header(folder, name, header, len(content))
     tensors = (memoryview(content)[entry.offset : entry.offset + entry.nbytes] for entry in entries.values())
     return " ".join(f"{crc:x}" for crc in (zlib.crc32(header), *map(zlib.crc32, tensors)))

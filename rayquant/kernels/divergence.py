@@ -6,10 +6,6 @@ import torch
 from torch import Tensor
 
 
-def score_sums(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tensor:
-    return token_scores(slices, labels).sum(-1)
-
-
 def token_scores(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tensor:
     """[4, tokens]: KL from the source, our loss, the source's loss, and 1 where they agree on the likeliest word.
 

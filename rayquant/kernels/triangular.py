@@ -11,6 +11,7 @@ from rayquant.kernels.products import loose_dtype, of_slices
 
 # Blocks grow with the matrix, since each reads all that is done so far.
 _BLOCK, _COLUMNS_PER_STEP = 64, 4096
+_SOLVE_BLOCK = {"cpu": 128, "cuda": 512}
 
 
 def gains_by_blocks(device: torch.device) -> bool:
@@ -22,8 +23,10 @@ def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
     """The lower factors, in the memory of `matrices`, and which of these have none."""
     info = matrices.new_zeros(len(matrices), dtype=torch.int32)
     if not in_blocks:
-        # The transpose is the same matrix, already in the column-major order that LAPACK works in.
-        torch.linalg.cholesky_ex(matrices.mT, out=(matrices.mT, info))
+        # One at a time, since cuSOLVER's batched routine is made for small matrices.
+        for matrix, own_info in zip(matrices, info, strict=True):
+            # The transpose is the same matrix, already in the column-major order that LAPACK works in.
+            torch.linalg.cholesky_ex(matrix.mT, out=(matrix.mT, own_info))
     step = _BLOCK * (1 + matrices.shape[1] // _COLUMNS_PER_STEP)
     for start in range(0, matrices.shape[1], step) if in_blocks else ():
         done, block = slice(start), slice(start, start + step)
@@ -41,7 +44,8 @@ def divided(rows: Tensor, lower: Tensor, in_blocks: bool) -> Tensor:
         half = torch.linalg.solve_triangular(lower, rows.mT, upper=False)
         whole: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True).mT
         return whole
-    dtype, step = loose_dtype(rows.device), 2 * _BLOCK
+    dtype = loose_dtype(rows.device)
+    step = _SOLVE_BLOCK[rows.device.type]
     result, loose, factor = torch.empty_like(rows), torch.empty_like(rows, dtype=dtype), lower.to(dtype)
     blocks = [slice(start, start + step) for start in range(0, lower.shape[1], step)]
     inverses = [_inverse(lower[:, block, block]) for block in blocks]

@@ -35,7 +35,9 @@ def shrinkage(statistics: Statistics) -> Tensor:
 def refit(weight: Tensor, statistics: Statistics) -> Tensor:
     """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
     factor = factorise(statistics.gram, _RIDGE * shrinkage(statistics)).lower
-    return divided(statistics.pull(weight), factor, gains_by_blocks(weight.device)).add_(weight)
+    # In blocks, a GPU's solve runs on its tensor cores.
+    in_blocks = weight.is_cuda or gains_by_blocks(weight.device)
+    return divided(statistics.pull(weight), factor, in_blocks).add_(weight)
 
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:

@@ -53,6 +53,8 @@ def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folde
         engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
         tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
         cautions=tuple(planner.cautions()),
+        copied_files=tuple(planner.source.files.side_files.sizes),
+        copied_bytes=sum(planner.source.files.side_files.sizes.values()),
     )
 
 

@@ -7,8 +7,19 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, statistics_tasks, training_tasks
-from rayquant.actors.messages import GroupInputs, GroupRows, Lane, LaneRows, Result, Solved, Stored, Striped, Weights
+from rayquant.actors import dense_tasks, expert_tasks, routing_tasks, statistics_tasks, storage_tasks, training_tasks
+from rayquant.actors.messages import (
+    GroupInputs,
+    GroupRows,
+    Lane,
+    LaneRows,
+    Result,
+    Solved,
+    Stored,
+    Striped,
+    Weights,
+    layer_folder,
+)
 from rayquant.actors.scheduler import Near
 from rayquant.blueprint import Plan
 from rayquant.events import LinearRecord, Stage
@@ -140,11 +151,20 @@ class LayerSteps:
         def solve(ids: range, own_rows: GroupRows, own_held_out: GroupRows) -> Awaitable[Solved]:
             tokens = [sum(lane.receipt.own[expert] + lane.receipt.lent[expert] for lane in counted) for expert in ids]
             inputs = GroupInputs(ids, tokens, own_rows, unrouted, own_held_out, shared, pooled)
-            how = {"role": "experts", "home": None, "weight": sum(tokens), "reads": (self.layer, ids)}
-            stage = f"solving experts {ids[0]}-{ids[-1]}"
-            return self._part(stage, expert_tasks.solve_group, self.layer, inputs, **how)
+            return self._solve_group(inputs)
 
         return await self.tasks.gathered(map(solve, self.groups, rows, held_out))
+
+    async def _solve_group(self, inputs: GroupInputs) -> Solved:
+        """Its file is hashed and written while the actor's device goes on with the next group."""
+        ids = inputs.ids
+        how = {"role": "experts", "home": None, "weight": sum(inputs.tokens), "reads": (self.layer, ids)}
+        stage = f"solving experts {ids[0]}-{ids[-1]}"
+        solved = await self._run(stage, expert_tasks.solve_group, self.layer, inputs, payloads=1, **how)
+        stem = f"{layer_folder(self.layer)}/experts-{ids.start:04d}"
+        task = storage_tasks.write_part, stem, solved.payloads[0]
+        written = await self._run("writing weights", *task, role="storage", home=Near(solved.actor))
+        return Solved(written.receipt, stamped(solved.receipt, solved))
 
     async def _run(self, stage: str, task: Any, *arguments: Any, **how: Any) -> Result[Any]:
         return await self.tasks.run(Stage(stage, self.layer), task, *arguments, **{"home": self.home} | how)

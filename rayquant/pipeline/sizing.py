@@ -22,7 +22,9 @@ _MOST_EXPERTS_PER_GROUP = {"cpu": 4, "cuda": 32}
 # So that several actors have work even in a small model.
 _LEAST_GROUPS, _WANTED_SHARDS = 4, 128
 _HELD_OUT_SHARE = 16
-_MOST_GROUP_WEIGHTS, _MOST_TILE_WEIGHTS, _TILE_WEIGHT_BYTES = 96 << 20, 32 << 20, 64
+# A GPU's solver takes as many launches for a group as for one expert.
+_MOST_GROUP_WEIGHTS = {"cpu": 96 << 20, "cuda": 384 << 20}
+_MOST_TILE_WEIGHTS, _TILE_WEIGHT_BYTES = 32 << 20, 64
 _SAVED_VALUES_PER_SECOND = 75e6
 LANE_VALUES = 10
 """Copies of its hidden state that a token has while its lane waits for the experts."""
@@ -57,7 +59,7 @@ def plan_execution(
         min(
             _MOST_EXPERTS_PER_GROUP[hardware.device],
             math.ceil(layer.experts.count / _LEAST_GROUPS),
-            _MOST_GROUP_WEIGHTS // (3 * layer.experts.hidden * layer.experts.width),
+            _MOST_GROUP_WEIGHTS[hardware.device] // (3 * layer.experts.hidden * layer.experts.width),
             budget // 2 // _bytes_per_expert(layer.experts, value_bytes * expert_rows),
         )
         for layer in facts.layers

@@ -145,7 +145,7 @@ class Folder:
         else:
             self._stream_new_object(name, fill)
 
-    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+    def write(self, name: str, content: bytes | memoryview, *, durable: bool = True) -> None:
         if self.service:
             self._upload(name, content)
         else:
