@@ -27,6 +27,7 @@ from rayquant.events import (
     Summary,
     Verified,
 )
+from rayquant.units import size_text
 
 # Without a terminal, a stage gets a line only if nothing else was said for this long.
 _QUIET_SECONDS = 20
@@ -113,7 +114,9 @@ def summary_lines(summary: Summary) -> list[str]:
 
 
 def verification_lines(verified: Verified) -> list[str]:
-    checked = f"{verified.out} is intact: {verified.files:,} files, {_size(verified.total_bytes)}, match their hashes."
+    checked = (
+        f"{verified.out} is intact: {verified.files:,} files, {size_text(verified.total_bytes)}, match their hashes."
+    )
     return [*verified.cautions, checked] if verified.files else list(verified.cautions)
 
 
@@ -131,19 +134,22 @@ def status_lines(status: Status) -> list[str]:
 
 def forecast_lines(forecast: Forecast) -> list[str]:
     width = max(len(share.name) for share in forecast.shares)
-    spill = f", of which {_size(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
-    copied = f"Copied beside the weights, {_size(forecast.copied_bytes)}: {listed(forecast.copied_files, 20)}."
+    spill = f", of which {size_text(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
+    copied = f"Copied beside the weights, {size_text(forecast.copied_bytes)}: {listed(forecast.copied_files, 20)}."
     return [
         forecast.headline,
         "",
-        *(f"{s.name:<{width}} {s.modules:>7,} x {_size(s.output_bytes):>10}  {s.treatment}" for s in forecast.shares),
+        *(
+            f"{s.name:<{width}} {s.modules:>7,} x {size_text(s.output_bytes):>10}  {s.treatment}"
+            for s in forecast.shares
+        ),
         "",
-        f"Output: {_size(forecast.output_bytes)}; {forecast.bits_per_weight:.2f} bits for each weight, "
+        f"Output: {size_text(forecast.output_bytes)}; {forecast.bits_per_weight:.2f} bits for each weight, "
         f"and {forecast.bits_per_quantized_weight:.2f} for each quantized one.",
         *([copied] if forecast.copied_files else []),
-        f"Memory: {_size(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
-        f"Object store: {_size(forecast.object_store_bytes)}{spill}.",
-        f"Work directory: up to {_size(forecast.work_directory_bytes)}.",
+        f"Memory: {size_text(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
+        f"Object store: {size_text(forecast.object_store_bytes)}{spill}.",
+        f"Work directory: up to {size_text(forecast.work_directory_bytes)}.",
         *(f"{engine}: {verdict.status}; {verdict.detail}." for engine, verdict in forecast.verdicts.items()),
         f"Tensor-parallel sizes: {', '.join(map(str, forecast.tensor_parallel_sizes))}.",
         *forecast.cautions,
@@ -171,10 +177,6 @@ def _scores(scores: Scores) -> str:
 def printable(text: str, allowed: str = "") -> str:
     """With control characters spelt out, so that a file's content cannot drive the terminal."""
     return "".join(one if one.isprintable() or one in allowed else ascii(one)[1:-1] for one in text)
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
 
 
 def _duration(seconds: float) -> str:

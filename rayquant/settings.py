@@ -118,9 +118,14 @@ class ClusterSettings(BaseModel):
         None,
         ge=0.08,
         le=10**6,
-        description="GiB for a private Ray's object store. By default 15% of the machine's memory.",
+        description="GiB for a private Ray's object store. "
+        "By default 30% of the available memory, or half of it with GPUs.",
     )
-    spill_dir: Location = Field(None, description="Where a private Ray spills. By default its temporary folder.")
+    spill_dir: Location = Field(
+        None,
+        description="Where a private Ray spills, into a folder of its own that goes with it. "
+        "By default the temporary folder.",
+    )
     download: bool | None = Field(
         None,
         description="Fetch a hub model to the cache, instead of reading ranges of it as they are needed. "
