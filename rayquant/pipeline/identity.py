@@ -55,6 +55,10 @@ class Identity(BaseModel):
                 f"{folder} belongs to another job: {', and '.join(changes)}; undo that or give a new folder."
             )
 
+    def has_claimed(self, folder: Folder) -> bool:
+        stored = self.stored_in(folder) if folder.has(JOB_FILE) else None
+        return stored is not None and not self._changes_since(stored)
+
     def claim(self, folder: Folder) -> None:
         self.check_may_use(folder)
         if not folder.has(JOB_FILE):

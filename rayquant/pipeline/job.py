@@ -45,7 +45,7 @@ class Job:
         self.planner = Planner(self.settings, request.source, earlier)
         self.source = self.planner.source
         self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
-        for folder in (self.out, self.work.folder):
+        for folder in (self.out,) if request.is_finished else (self.out, self.work.folder):
             self.identity.check_may_use(folder)
         self.planner.data = replace(self.planner.data, are_drawn=bool(self.work.samples()))
         self.layers, self._out_lease = len(self.planner.facts.layers), Lease(self.out)
@@ -74,7 +74,8 @@ class Job:
         # The progress file goes last. Without it, what is in the work directory now is another job's.
         if self.out.has(PROGRESS_FILE):
             with self._out_lease.held(self.listener):
-                self.work.clear(self.listener)
+                if self.identity.has_claimed(self.work.folder):
+                    self.work.clear(self.listener)
                 self.out.remove(PROGRESS_FILE)
         size = weight_bytes(self.out, has_adapter=bool(self.settings.adapter_rank))
         summary = self._summary(read_report(self.out), self.layers, weight_bytes=size)

@@ -8,7 +8,7 @@ from rayquant.calibration.sources import check_sources
 from rayquant.errors import RayquantError
 from rayquant.pipeline.identity import Identity
 from rayquant.pipeline.locating import is_hub_id
-from rayquant.pipeline.output.names import JOB_FILE, RECORD_FILE
+from rayquant.pipeline.output.names import JOB_FILE, RECORD_FILE, REPORT_FILE
 from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.trace import TraceFile
@@ -34,11 +34,16 @@ def folders_for(
     for folder, role in ((work, "the work directory"), (destination, "the output's folder")):
         if settings.spill_dir and not is_shared(settings) and Folder.at(settings.spill_dir).is_within(folder):
             raise RayquantError(f"Ray cannot spill into {role}, {folder}; give a spill_dir beside it.")
-    for folder in (destination, work):
+    for folder in _folders_in_use(destination, work):
         Identity.stored_in(folder)
-    if work.has(JOB_FILE) and (work.has(RECORD_FILE) or is_finished(work)):
+    if work.has(JOB_FILE) and (work.has(RECORD_FILE) or work.has(REPORT_FILE)):
         raise RayquantError(f"{work} holds a job's output, so it cannot be the work directory.")
     return destination, work
+
+
+def _folders_in_use(out: Folder, work: Folder) -> tuple[Folder, ...]:
+    """Once a job is finished, its work directory may hold anything, such as the next job's work."""
+    return (out,) if out.has(JOB_FILE) and is_finished(out) else (out, work)
 
 
 def stored_identity(*folders: Folder | None) -> Identity | None:
@@ -88,10 +93,12 @@ class Request:
             source_samples=source.files.content_samples(),
             revision=settings.revision,
         )
-        for folder in (destination, work):
+        in_use = _folders_in_use(destination, work)
+        for folder in in_use:
             identity.check_may_use(folder)
         directory = WorkDirectory(work, source.files.check_unchanged)
-        directory.check_versions()
+        if work in in_use:
+            directory.check_versions()
         if stored and "engine" not in stored.settings:
             # A job from before this setting provided for no engine, and must keep the modules that it began with.
             settings = settings.model_copy(update={"engine": ("rayquant",)})

@@ -172,15 +172,14 @@ class WorkDirectory:
     def clear(self, listener: Listener) -> None:
         """Remove what jobs write here, and the folder if that was all and a job made it."""
         stays = self.folder.has(_KEEP_FOLDER)
-        if self.folder.has(JOB_FILE):
-            with self.lease.held(listener):
-                for name in self.folder.names():
-                    if _MANIFEST_FOLDERS.fullmatch(name) or name == layer_folder(None):
-                        self._drop(name)
-                    elif self._is_our_file(name):
-                        self.folder.remove(name)
-                # Last, so that a run which is killed before this point can still tell that the folder is its own.
-                self.folder.remove(JOB_FILE)
+        with self.lease.held(listener):
+            for name in self.folder.names():
+                if _MANIFEST_FOLDERS.fullmatch(name) or name == layer_folder(None):
+                    self._drop(name)
+                elif self._is_our_file(name):
+                    self.folder.remove(name)
+            # Last, so that a run which is killed before this point can still tell that the folder is its own.
+            self.folder.remove(JOB_FILE)
         if not stays:
             self.folder.remove_if_empty()
 
