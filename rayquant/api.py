@@ -29,14 +29,14 @@ def quantize(
     or name. `on_event` is told of progress, from any thread. Raises `RayquantError`.
     """
     from rayquant.actors.pool import open_pool
+    from rayquant.pipeline.monitoring.trace import tracing
     from rayquant.pipeline.request import Request
-    from rayquant.pipeline.trace import tracing
 
     started = time.monotonic()
     with _system_errors_explained():
         request = Request.checked(model, out, parse(Settings, settings, config))
         if request.is_finished:
-            from rayquant.pipeline.job import Job
+            from rayquant.pipeline.quantize import Job
 
             summary = Job(request, on_event, started).recall()
             on_event(Notice(f"{request.out} already holds the result of this job."))
@@ -45,7 +45,7 @@ def quantize(
             listener(Stage("starting"))
             earlier = request.work.earlier_execution()
             with open_pool(request.settings, listener, earlier.threads if earlier else None) as pool:
-                from rayquant.pipeline.job import Job
+                from rayquant.pipeline.quantize import Job
 
                 return Job(request, listener, started).run(pool)
 
@@ -65,15 +65,15 @@ def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | Non
         source = Source.open(model, download=False, trusted=chosen.trust_remote_code, revision=revision)
         pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
         from rayquant.actors.device import private_cluster
-        from rayquant.pipeline.forecast import forecast
-        from rayquant.pipeline.planning import Planner
+        from rayquant.pipeline.planning.forecast import forecast
+        from rayquant.pipeline.planning.planner import Planner
 
         return forecast(Planner(chosen, source), pool.cluster() if pool else private_cluster(chosen), *folders)
 
 
 def status(out: PathLike) -> Status:
     """The progress of the job that writes `out`, from any machine that can read it."""
-    from rayquant.pipeline.progress import read_status
+    from rayquant.pipeline.monitoring.progress import read_status
     from rayquant.storage import Folder
 
     with _system_errors_explained():
@@ -82,8 +82,8 @@ def status(out: PathLike) -> Status:
 
 def verify(out: PathLike) -> Verified:
     """Check every file of `out`, a folder, URI or hub id, against its hash. Raises `RayquantError` if one differs."""
-    from rayquant.pipeline.locating import locate
     from rayquant.pipeline.output import verification
+    from rayquant.pipeline.source.locating import locate
 
     with _system_errors_explained():
         return verification.verify(locate(out, download=False).folder)
@@ -96,9 +96,9 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
     """
     from rayquant.actors.pool import open_pool
     from rayquant.calibration.sources import check_sources
+    from rayquant.pipeline.monitoring.eta import TimeLeft
     from rayquant.pipeline.request import downloads
     from rayquant.pipeline.source import Source
-    from rayquant.pipeline.timing import TimeLeft
 
     with _system_errors_explained():
         chosen = parse(EvalSettings, settings)
@@ -128,7 +128,7 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
     with _system_errors_explained():
         chosen = parse(ExportSettings, settings)
         source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code, revision=chosen.revision)
-        from rayquant.pipeline import export as exporting
+        from rayquant.pipeline.output import export as exporting
 
         return exporting.export(source, Folder.at(out), chosen, hub_id(checkpoint, source))
 
@@ -143,9 +143,9 @@ def load(checkpoint: PathLike, **settings: Any) -> Any:
     with _system_errors_explained():
         chosen = parse(LoadSettings, settings)
         source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code, revision=chosen.revision)
-        from rayquant.pipeline import running
+        from rayquant.pipeline import inference
 
-        return running.load(source, chosen)
+        return inference.load(source, chosen)
 
 
 def generate(checkpoint: PathLike, prompt: str, *, on_text: Callable[[str], object] = _ignore, **settings: Any) -> str:
@@ -164,9 +164,9 @@ def generate(checkpoint: PathLike, prompt: str, *, on_text: Callable[[str], obje
     with _system_errors_explained():
         chosen = parse(GenerateSettings, settings)
         source = Source.open(checkpoint, download=True, trusted=chosen.trust_remote_code, revision=chosen.revision)
-        from rayquant.pipeline import running
+        from rayquant.pipeline import inference
 
-        running.generate(source, prompt, chosen, write)
+        inference.generate(source, prompt, chosen, write)
     return "".join(pieces)
 
 

@@ -23,7 +23,7 @@ from tables import publish, table
 
 import rayquant
 from rayquant.actors.device import private_cluster
-from rayquant.pipeline.planning import Planner
+from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings, parse
 

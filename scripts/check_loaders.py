@@ -25,7 +25,7 @@ from load_in_consumer import logit_error, noting_failure
 
 import rayquant
 from rayquant.formats.engines import GPTQMODEL, TRANSFORMERS
-from rayquant.pipeline.model_facts import checkpoint_of, module_of
+from rayquant.pipeline.planning.model_info import checkpoint_of, module_of
 from rayquant.pipeline.source import Source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

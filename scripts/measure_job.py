@@ -24,7 +24,7 @@ from local_cluster import local_cluster
 
 import rayquant
 from rayquant.events import Event, LayerDone, Notice, Started, TaskDone
-from rayquant.formats.tensor_files import read_model_headers
+from rayquant.formats.containers.safetensors import read_model_headers
 from rayquant.storage import Folder
 
 GIB = 2**30

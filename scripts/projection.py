@@ -26,13 +26,13 @@ from rayquant.actors.pool import Order, Pool
 from rayquant.actors.scheduler import Scheduler, Slot
 from rayquant.blueprint import Cluster, Hardware, Node, Plan
 from rayquant.calibration.rows import Rows
-from rayquant.formats.tensor_files import Part
+from rayquant.formats.containers.safetensors import Part
 from rayquant.pipeline import sums
 from rayquant.pipeline.dispatch import supervised
 from rayquant.pipeline.layer_loop import LayerLoop
-from rayquant.pipeline.planning import Planner
+from rayquant.pipeline.monitoring.eta import StageClock
+from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
-from rayquant.pipeline.timing import StageClock
 from rayquant.settings import Settings
 
 BF16, TF32, CHOLESKY = 500e12, 200e12, 20e12  # operations a second

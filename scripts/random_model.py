@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from rayquant.formats.tensor_files import INDEX_FILE, Entry, encode_header
+from rayquant.formats.containers.safetensors import INDEX_FILE, Entry, encode_header
 from rayquant.storage import Folder
 
 QWEN = {

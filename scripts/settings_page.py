@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from rayquant.cli import metavar
+from rayquant.cli.commands import metavar
 from rayquant.settings import (
     ClusterSettings,
     EvalSettings,

@@ -26,8 +26,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from rayquant import RayquantError
 from rayquant.errors import first_line
 from rayquant.formats import engines
-from rayquant.models.discovery import discover
-from rayquant.models.skeleton import Skeleton
+from rayquant.models.discovery.discover import discover
+from rayquant.models.hf.meta_model import Skeleton
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_compress_ratio": 4}

@@ -27,7 +27,7 @@ from tables import publish, table
 import rayquant
 from rayquant.calibration.rows import Sampling, read_rows
 from rayquant.events import Event, TaskDone
-from rayquant.pipeline.model_facts import vocabulary_of
+from rayquant.pipeline.planning.model_info import vocabulary_of
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
 

@@ -48,7 +48,7 @@ def read(given, spare=0, tokenizer=tokenizer, notify=None, **sampling):
 @contextmanager
 def as_first_release():
     """A job that begins in here reads its rows and stores their digests as the first release did."""
-    from rayquant.pipeline import job_data
+    from rayquant.pipeline.planning import job_data
 
     with mock.patch.multiple(job_data, read_job_rows=job_data.read_as_first_release, _READING={}):
         yield

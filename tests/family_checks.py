@@ -9,7 +9,7 @@ from outputs import config_of, distance, float_model, float_tensors, load_strict
 
 from rayquant.actors import stream_tasks
 from rayquant.actors.messages import Lane, Weights
-from rayquant.models.skeleton import installed
+from rayquant.models.hf.meta_model import installed
 
 ROWS = [row[:40] for row in tiny.random_rows()[:6]] + [[5, 6, 7]]
 TOKENS = sum(map(len, ROWS))

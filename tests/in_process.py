@@ -12,7 +12,7 @@ from rayquant.actors.device import private_cluster
 from rayquant.actors.messages import Result, Stored, Usage
 from rayquant.actors.worker import Worker
 from rayquant.pipeline import evaluation
-from rayquant.pipeline.job import Job
+from rayquant.pipeline.quantize import Job
 from rayquant.pipeline.request import Request
 from rayquant.pipeline.source import Source
 from rayquant.settings import EvalSettings, Settings, parse

@@ -7,9 +7,10 @@ import pytest
 from calibration_data import BOS, EOS, SOURCES, read, saved, tokenizer
 
 from rayquant import RayquantError
-from rayquant.calibration import documents, encoding, source_rows
+from rayquant.calibration import documents, source_rows
+from rayquant.calibration import tokenizing as encoding
 from rayquant.calibration.rows import Sampling, Vocabulary, digest, read_rows
-from rayquant.pipeline.sizing import cut_shards
+from rayquant.pipeline.planning.partition import cut_shards
 
 NUMBERED = [[number] for number in range(3, 90)]
 WORDS = " ".join(map(str, range(10, 31)))

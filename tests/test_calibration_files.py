@@ -9,9 +9,9 @@ import pytest
 from calibration_data import ASSISTANT, BOS, EOS, USER, read, saved, stored
 
 from rayquant import RayquantError
-from rayquant.calibration import data_file, json_records, locating
-from rayquant.calibration.data_file import DataFile
-from rayquant.calibration.records import file_records
+from rayquant.calibration.readers import data_file, json_records, locating
+from rayquant.calibration.readers.data_file import DataFile
+from rayquant.calibration.readers.records import file_records
 
 FORMATS = ["jsonl", "json", "csv", "tsv", "parquet", "arrow", "feather"]
 TEXTS = [{"id": 1, "text": "3 4\n5"}, {"id": 2, "text": None}, {"id": 3, "text": "6"}]

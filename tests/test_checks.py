@@ -13,8 +13,8 @@ from outputs import digests, float_model, load_strictly
 import rayquant
 from rayquant import RayquantError
 from rayquant.events import LayerDone, Stage
-from rayquant.models.decoding_cache import with_room
-from rayquant.models.self_sampling import Script, sample_rows
+from rayquant.models.hf.decoding_cache import with_room
+from rayquant.models.hf.self_sampling import Script, sample_rows
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from outputs import digests
 
 from rayquant import RayquantError, status
 from rayquant.events import LayerDone
-from rayquant.pipeline import lease
+from rayquant.pipeline.state import lease
 from rayquant.storage import Folder
 
 KILLED_AT = """

@@ -13,8 +13,8 @@ from outputs import config_of, digests, distance, float_model, float_tensors, re
 
 import rayquant
 from rayquant import RayquantError
-from rayquant.models import tables
-from rayquant.models.skeleton import Skeleton
+from rayquant.models.hf import tables
+from rayquant.models.hf.meta_model import Skeleton
 
 TEXT_FAMILIES = """
 llama mistral qwen2 qwen3 gemma2 gemma3_text gemma4_text phi3 gpt2 olmo2 mixtral qwen2_moe qwen3_moe olmoe qwen3_next

@@ -14,8 +14,8 @@ from outputs import float_model
 
 from rayquant import RayquantError
 from rayquant.calibration.rows import Sampling, Vocabulary
-from rayquant.pipeline.job_rows import read_job_rows
-from rayquant.pipeline.work_directory import WorkDirectory
+from rayquant.pipeline.planning.job_rows import read_job_rows
+from rayquant.pipeline.state.work_directory import WorkDirectory
 from rayquant.settings import Settings
 
 

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import rayquant
 from rayquant import RayquantError
 from rayquant.cli import app
-from rayquant.formats.tensor_files import read_header, read_model_headers
+from rayquant.formats.containers.safetensors import read_header, read_model_headers
 from rayquant.pipeline.output import verification
 from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.storage import Folder

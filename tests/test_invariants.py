@@ -18,10 +18,10 @@ from outputs import (
 )
 
 import rayquant
-from rayquant.models.discovery import discover
-from rayquant.models.experts import ExpertGroup, expert_sums
-from rayquant.models.layer_run import Layer, ShardRun
-from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.discovery.discover import discover
+from rayquant.models.forward.experts import ExpertGroup, expert_sums
+from rayquant.models.forward.partial import Layer, ShardRun
+from rayquant.models.hf.meta_model import Skeleton, install
 
 METHODS = ["rtn", "awq", "gptq", "refined", "tuned"]
 

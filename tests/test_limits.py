@@ -12,8 +12,8 @@ from rayquant import RayquantError
 from rayquant.formats import adapter
 from rayquant.pipeline.request import folders_for
 from rayquant.pipeline.source import Source
-from rayquant.rules import Rule, check_matching_time
 from rayquant.settings import Settings, parse
+from rayquant.settings.rules import Rule, check_matching_time
 from rayquant.storage import Folder
 
 

@@ -12,9 +12,9 @@ from outputs import digests
 from safetensors.torch import load_file
 
 from rayquant import RayquantError
-from rayquant.models.config_limits import check_limits
-from rayquant.pipeline import model_facts
-from rayquant.pipeline.planning import Planner
+from rayquant.models.hf.config_limits import check_limits
+from rayquant.pipeline.planning import model_info as model_facts
+from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
 

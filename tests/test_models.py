@@ -5,13 +5,13 @@ import transformers
 from outputs import distance
 
 from rayquant import RayquantError
-from rayquant.models.attention import attention
-from rayquant.models.discovery import discover
+from rayquant.models.discovery.discover import discover
+from rayquant.models.discovery.shrinking import shrunken_configs
+from rayquant.models.discovery.tiny_model import Miniature
 from rayquant.models.folds import fold_site, realisable
-from rayquant.models.layer_run import Layer, ShardRun
-from rayquant.models.miniature import Miniature
-from rayquant.models.shrinking import shrunken_configs
-from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.forward.cpu_attention import attention
+from rayquant.models.forward.partial import Layer, ShardRun
+from rayquant.models.hf.meta_model import Skeleton, install
 from rayquant.models.structure import Fold, Linear, Residual, Site
 
 

@@ -9,8 +9,8 @@ from outputs import digests
 
 import rayquant
 from rayquant import RayquantError
+from rayquant.pipeline.monitoring.trace import TraceFile
 from rayquant.pipeline.request import Request
-from rayquant.pipeline.trace import TraceFile
 from rayquant.settings import Settings, parse
 from rayquant.storage import Folder
 

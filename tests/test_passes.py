@@ -10,10 +10,10 @@ import torch
 from outputs import digests
 
 from rayquant.actors.passes import _Held
-from rayquant.models.discovery import discover
-from rayquant.models.layer_run import BatchRun
-from rayquant.models.patching import StopForward, forwards_replaced
-from rayquant.models.skeleton import Skeleton
+from rayquant.models.discovery.discover import discover
+from rayquant.models.forward.partial import BatchRun
+from rayquant.models.forward.patching import StopForward, forwards_replaced
+from rayquant.models.hf.meta_model import Skeleton
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "olmo2"])

@@ -72,7 +72,7 @@ def test_tensor_parallel_sizes_are_told_up_front(quantize, tmp_path):
 def test_what_falls_short_is_shown_by_plan_and_refused_by_quantize(quantize, models, rows_file, tmp_path, monkeypatch):
     assert not rayquant.plan(models("llama"), tmp_path / "out", calibration=rows_file).shortfalls
     monkeypatch.setattr("rayquant.storage.Folder.free_bytes", lambda folder: 1000)
-    monkeypatch.setattr("rayquant.pipeline.footprint._BASE_BYTES", {"cpu": 1 << 50, "cuda": 1 << 50})
+    monkeypatch.setattr("rayquant.pipeline.planning.memory._BASE_BYTES", {"cpu": 1 << 50, "cuda": 1 << 50})
     memory, disk = rayquant.plan(models("llama"), tmp_path / "out", calibration=rows_file).shortfalls
     assert "lower --memory-budget or --workers" in memory
     assert f"{tmp_path / 'out'} needs" in disk
@@ -123,7 +123,7 @@ def test_shards_are_written_behind_the_work(quantize, tmp_path):
 
 def test_a_wide_solve_is_split_into_tiles_that_are_as_good(quantize, models, monkeypatch):
     whole = report_of(quantize(models("llama"), "whole"))
-    monkeypatch.setattr("rayquant.pipeline.sizing._MOST_TILE_WEIGHTS", 100 * 128)
+    monkeypatch.setattr("rayquant.pipeline.planning.partition._MOST_TILE_WEIGHTS", 100 * 128)
     tiled = report_of(quantize(models("llama"), "tiled", workers=2))
     assert quantize.events.count(Stage("solving mlp", 0)) == 4 + 1
     assert [row["module"] for row in tiled] == [row["module"] for row in whole]
@@ -137,7 +137,7 @@ def test_saves_and_spill_count_against_their_disks(models, tmp_path, monkeypatch
     forecast = rayquant.plan(models("mixtral"), tmp_path / "out", **settings)
     assert not forecast.shortfalls
     assert forecast.spill_bytes > forecast.object_store_bytes - 0.08 * 2**30 > 0
-    monkeypatch.setattr("rayquant.pipeline.disk_space.SPILL_DISK_LIMIT", 1)
+    monkeypatch.setattr("rayquant.pipeline.planning.disk_space.SPILL_DISK_LIMIT", 1)
     needed = forecast.output_bytes + forecast.work_directory_bytes + forecast.spill_bytes
     monkeypatch.setattr("rayquant.storage.Folder.free_bytes", lambda folder: needed - 1)
     (shortfall,) = rayquant.plan(models("mixtral"), tmp_path / "out", **settings).shortfalls

@@ -8,7 +8,7 @@ from outputs import digests
 
 from rayquant import RayquantError
 from rayquant.events import LayerDone, Stage
-from rayquant.pipeline.output.names import JOB_FILE, PROGRESS_FILE, RECORD_FILE
+from rayquant.pipeline.state.file_names import JOB_FILE, PROGRESS_FILE, RECORD_FILE
 
 
 def crash_at(wanted):

@@ -19,9 +19,9 @@ from rayquant.formats.checkpoint import Checkpoint
 from rayquant.kernels.quantized import LowRank
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
-from rayquant.models import tables
-from rayquant.models.skeleton import Skeleton
-from rayquant.pipeline.model_facts import checkpoint_of
+from rayquant.models.hf import tables
+from rayquant.models.hf.meta_model import Skeleton
+from rayquant.pipeline.planning.model_info import checkpoint_of
 from rayquant.pipeline.source import Source
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.loading import load_model

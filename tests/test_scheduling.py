@@ -4,7 +4,7 @@ from rayquant import RayquantError
 from rayquant.actors.launcher import Placement, place
 from rayquant.actors.scheduler import Near, Scheduler, Slot
 from rayquant.blueprint import Execution, Shard
-from rayquant.pipeline.sizing import cut_lanes
+from rayquant.pipeline.planning.partition import cut_lanes
 from rayquant.settings import ClusterSettings
 
 FIRST, SECOND = Slot(0, "dense"), Slot(1, "dense")

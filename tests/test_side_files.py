@@ -9,8 +9,8 @@ import releases
 from outputs import config_of, digests
 
 import rayquant
-from rayquant.console import summary_lines
-from rayquant.pipeline.side_files import SideFiles
+from rayquant.cli.display import summary_lines
+from rayquant.pipeline.source.side_files import SideFiles
 from rayquant.storage import Folder
 
 NEEDED = [

@@ -19,7 +19,7 @@ import rayquant
 from rayquant import RayquantError
 from rayquant.actors.startup import environment
 from rayquant.events import LayerDone, TaskDone
-from rayquant.pipeline.locating import _fits_cache
+from rayquant.pipeline.source.locating import _fits_cache
 from rayquant.storage import Folder
 from rayquant.storage.node_cache import NodeCache
 

@@ -15,7 +15,7 @@ from outputs import digests
 
 from rayquant import RayquantError, Stage, status
 from rayquant.actors.device import private_cluster
-from rayquant.pipeline.format_version import FORMAT_VERSION
+from rayquant.pipeline.state.format_version import FORMAT_VERSION
 from rayquant.settings import Settings
 
 MODIFIED_NS = 10**18

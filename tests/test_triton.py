@@ -12,7 +12,7 @@ import torch
 
 from rayquant.kernels import fast_path, grouped_products
 from rayquant.kernels.fast_path import FastPath, FastPathWarning
-from rayquant.models.experts import ExpertCall, ExpertGroup, expert_sums
+from rayquant.models.forward.experts import ExpertCall, ExpertGroup, expert_sums
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 

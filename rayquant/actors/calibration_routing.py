@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayquant.actors.messages import Quota, RoutedCounts
 from rayquant.methods.sampling import spread_indices
-from rayquant.models.layer_run import ShardRun
+from rayquant.models.forward.partial import ShardRun
 
 _HOST = torch.device("cpu")
 

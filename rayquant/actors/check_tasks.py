@@ -11,8 +11,8 @@ from rayquant.actors.passes import Batch, batch_pairs
 from rayquant.actors.stream_tasks import finish
 from rayquant.actors.worker import Worker
 from rayquant.kernels.divergence import token_scores
-from rayquant.models.skeleton import Skeleton, installed
-from rayquant.models.state import by_token, hidden_states
+from rayquant.models.forward.layer_state import by_token, hidden_states
+from rayquant.models.hf.meta_model import Skeleton, installed
 from rayquant.runtime.rows import project_rows
 
 # These bound the float32 logits that exist at once, on a CPU to what its cache holds.

@@ -18,7 +18,7 @@ from rayquant.methods.registry import METHODS
 from rayquant.methods.sampling import spread_indices, spread_rows
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
-from rayquant.models.layer_run import joined
+from rayquant.models.forward.partial import joined
 from rayquant.models.structure import Site
 
 Scales = Mapping[str, Stored[Tensor]]

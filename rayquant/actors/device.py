@@ -15,7 +15,7 @@ from rayquant.blueprint import Cluster, Hardware, Node
 from rayquant.errors import RayquantError, first_line
 from rayquant.kernels.fast_path import failed_checks
 from rayquant.kernels.products import fast_dtype
-from rayquant.models.attention import use_chunked_attention
+from rayquant.models.forward.cpu_attention import use_chunked_attention
 from rayquant.settings import ClusterSettings
 from rayquant.version import __version__
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayquant.actors.routed_rows import ANY_EXPERT, ExpertRows, RoutedRows
 from rayquant.methods.statistics import Statistics
-from rayquant.models.experts import ExpertGroup
+from rayquant.models.forward.experts import ExpertGroup
 
 
 class OurStream:

@@ -17,8 +17,8 @@ from rayquant.blueprint import Treatment
 from rayquant.events import LinearRecord
 from rayquant.kernels.quantized import Quantized
 from rayquant.methods.registry import METHODS
-from rayquant.models.experts import ExpertGroup
-from rayquant.models.naming import projection_shapes
+from rayquant.models.forward.experts import ExpertGroup
+from rayquant.models.weights.key_mapping import projection_shapes
 
 
 def solve_group(worker: Worker, layer: int, inputs: GroupInputs) -> Outcome[list[LinearRecord]]:

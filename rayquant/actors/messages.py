@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
 from rayquant.events import LinearRecord
-from rayquant.formats.tensor_files import Entry, Padding, Part
+from rayquant.formats.containers.safetensors import Entry, Padding, Part
 from rayquant.models.structure import ModelNames
 from rayquant.storage import Folder
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from rayquant.actors.messages import Lane, Weights
-from rayquant.models.layer_run import Layer, ShardRun
-from rayquant.models.loading import LoadedLayer
+from rayquant.models.forward.partial import Layer, ShardRun
+from rayquant.models.weights.loading import LoadedLayer
 
 if TYPE_CHECKING:
     from rayquant.actors.worker import Worker

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rayquant.formats.tensor_files import Entry
+from rayquant.formats.containers.safetensors import Entry
 from rayquant.storage.node_cache import NodeCache
 
 # A CPU actor needs its cores for arithmetic, unless reads mostly wait.

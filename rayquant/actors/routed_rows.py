@@ -14,7 +14,7 @@ from rayquant.kernels.slots import SortedSlots
 from rayquant.kernels.transfer import copy_rows
 from rayquant.methods.sampling import spread_indices
 from rayquant.methods.statistics import Statistics
-from rayquant.models.layer_run import joined
+from rayquant.models.forward.partial import joined
 
 ANY_EXPERT = -1
 """Marks slots of tokens taken whatever their routing, which stand in for those that calibration did not show."""

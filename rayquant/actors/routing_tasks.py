@@ -11,7 +11,7 @@ from rayquant.actors.calibration_routing import Choices, Routing
 from rayquant.actors.messages import Lane, LaneRows, Outcome, RoutedCounts, Selection, Stored, Weights
 from rayquant.actors.routed_rows import RoutedRows
 from rayquant.actors.worker import Worker
-from rayquant.models.layer_run import ShardRun, joined
+from rayquant.models.forward.partial import ShardRun, joined
 
 # Tokens' worth of the whole layer's statistics that each expert gets, so that a rarely chosen one degrades smoothly.
 PRIOR_TOKENS = 1024

@@ -8,11 +8,11 @@ import torch
 from rayquant.actors.messages import Outcome, Weights
 from rayquant.actors.worker import Worker
 from rayquant.errors import RayquantError
-from rayquant.models.config import load_tokenizer
-from rayquant.models.experts import call_experts
-from rayquant.models.patching import forwards_replaced
-from rayquant.models.self_sampling import Script, sample_rows
-from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.forward.experts import call_experts
+from rayquant.models.forward.patching import forwards_replaced
+from rayquant.models.hf.config import load_tokenizer
+from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.self_sampling import Script, sample_rows
 
 
 def sample(worker: Worker, openings: Sequence[Sequence[int]], length: int, seed: int) -> Outcome[list[list[int]]]:

@@ -18,7 +18,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import is_finite
 from rayquant.kernels.products import TreeSum, tree_sum
 from rayquant.methods.statistics import Statistics
-from rayquant.models.layer_run import ShardRun
+from rayquant.models.forward.partial import ShardRun
 from rayquant.models.structure import Site
 
 _LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN, _LONGEST_STRIDE = 16384, 8, 15

@@ -8,7 +8,7 @@ from rayquant.actors.messages import Outcome, Solved, Stored
 from rayquant.actors.rounding import Matrix, PartBuilder
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
-from rayquant.formats.tensor_files import Part
+from rayquant.formats.containers.safetensors import Part
 
 
 def verify(worker: Worker, parts: Sequence[Part]) -> Outcome[bool]:

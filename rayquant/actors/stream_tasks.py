@@ -14,10 +14,10 @@ from rayquant.actors.worker import Worker
 from rayquant.calibration.rows import Row
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import file_content, is_finite
-from rayquant.formats.tensor_files import Part
-from rayquant.models.experts import ExpertCall, expert_sums
-from rayquant.models.skeleton import installed
-from rayquant.models.state import hidden_states, outline_of, rebuilt, tensors_in
+from rayquant.formats.containers.safetensors import Part
+from rayquant.models.forward.experts import ExpertCall, expert_sums
+from rayquant.models.forward.layer_state import hidden_states, outline_of, rebuilt, tensors_in
+from rayquant.models.hf.meta_model import installed
 
 
 def embed(worker: Worker, shards: list[list[Row]], streams: Sequence[int]) -> Outcome[None]:

@@ -17,10 +17,10 @@ from rayquant.actors.worker import Worker
 from rayquant.kernels.quantized import Quantized
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.training import Loss, relative_loss, train
-from rayquant.models.experts import ExpertGroup
-from rayquant.models.layer_run import BatchRun
-from rayquant.models.skeleton import installed
-from rayquant.models.state import Call, hidden_states
+from rayquant.models.forward.experts import ExpertGroup
+from rayquant.models.forward.layer_state import Call, hidden_states
+from rayquant.models.forward.partial import BatchRun
+from rayquant.models.hf.meta_model import installed
 
 _EXPERT_BATCH_ROWS = 2048
 

@@ -16,16 +16,16 @@ from rayquant.actors.shared_inputs import SharedInputs
 from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.formats.tensor_files import Entry, Part, read_header
+from rayquant.formats.containers.safetensors import Entry, Part, read_header
 from rayquant.kernels.scheme import Scheme
 from rayquant.methods.problem import Method
 from rayquant.methods.registry import method_of
 from rayquant.methods.rtn import round_plainly
-from rayquant.models.config import load_config
-from rayquant.models.experts import ExpertGroup
-from rayquant.models.loading import LoadedLayer, WeightReader, expert_entries
-from rayquant.models.skeleton import Skeleton, install
+from rayquant.models.forward.experts import ExpertGroup
+from rayquant.models.hf.config import load_config
+from rayquant.models.hf.meta_model import Skeleton, install
 from rayquant.models.structure import LayerNames
+from rayquant.models.weights.loading import LoadedLayer, WeightReader, expert_entries
 
 # The source's layer and its packed form, for the layer in hand and the one that the check rows are still in.
 _CACHED_LAYERS = 4

@@ -9,17 +9,17 @@ from random import Random
 
 import numpy as np
 
-from rayquant.calibration.data_file import DataFile
 from rayquant.calibration.documents import Document, Record, batched, documents_of
-from rayquant.calibration.encoding import Encoded, Encoder
-from rayquant.calibration.hub import hub_content
-from rayquant.calibration.locating import local_files
 from rayquant.calibration.omissions import Omissions
-from rayquant.calibration.records import file_records, memory_records
+from rayquant.calibration.readers.data_file import DataFile
+from rayquant.calibration.readers.hub import hub_content
+from rayquant.calibration.readers.locating import local_files
+from rayquant.calibration.readers.records import file_records, memory_records
+from rayquant.calibration.readers.text_windows import characters_to_read, leading_texts, windows
 from rayquant.calibration.sampling import Sampling
 from rayquant.calibration.shaping import packed, separator_ids, split, split_pieces
 from rayquant.calibration.sources import DataSource, InMemory
-from rayquant.calibration.text_windows import characters_to_read, leading_texts, windows
+from rayquant.calibration.tokenizing import Encoded, Encoder
 from rayquant.calibration.vocabulary import Row, Vocabulary
 
 DEFAULT_TEXT_LENGTH = 2048

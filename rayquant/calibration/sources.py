@@ -145,8 +145,8 @@ Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
 
 def check_sources(sources: Sequence[DataSource]) -> None:
     """Fails for a source that is missing or empty, with one request for each hub data set. No row is read."""
-    from rayquant.calibration.hub import data_set_info
-    from rayquant.calibration.locating import local_files
+    from rayquant.calibration.readers.hub import data_set_info
+    from rayquant.calibration.readers.locating import local_files
 
     for source in sources:
         if source.is_on_hub:

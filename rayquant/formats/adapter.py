@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rayquant import patterns
 from rayquant.errors import RayquantError
+from rayquant.formats.containers.safetensors import Entry, read_header
 from rayquant.formats.json_files import read_json
-from rayquant.formats.tensor_files import Entry, read_header
+from rayquant.settings import patterns
 from rayquant.storage import Folder
 
 FOLDER, CONFIG_FILE, WEIGHTS_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter, scaled_floats
+from rayquant.formats.containers.safetensors import DTYPES, Entry, Padding, Spec, encode_header
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
-from rayquant.formats.tensor_files import DTYPES, Entry, Padding, Spec, encode_header
 from rayquant.kernels.quantized import LowRank, Quantized
 
 

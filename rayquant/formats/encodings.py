@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter, scaled_floats
+from rayquant.formats.containers.safetensors import Entry, Padding
 from rayquant.formats.registry import format_of
-from rayquant.formats.tensor_files import Entry, Padding
 
 Quantization = Mapping[str, Any]
 READ_METHODS = ("compressed-tensors", "gptq", "awq", "paroquant", "qqq", "fp8", "fbgemm_fp8", "mxfp4")

@@ -11,11 +11,17 @@ from rayquant.errors import RayquantError
 from rayquant.events import Evaluation, LayerCheck, LayerDone, Notice, Started
 from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, drive
-from rayquant.pipeline.model_facts import ModelFacts, checkpoint_of, matched_names, vocabulary_of, with_own_names
-from rayquant.pipeline.sizing import cut_lanes, plan_execution
+from rayquant.pipeline.planning.mlp_padding import widened, widths_of
+from rayquant.pipeline.planning.model_info import (
+    ModelFacts,
+    checkpoint_of,
+    matched_names,
+    vocabulary_of,
+    with_own_names,
+)
+from rayquant.pipeline.planning.partition import cut_lanes, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.streams import Streams
-from rayquant.pipeline.widening import widened, widths_of
 from rayquant.settings import EvalSettings
 
 _DEFAULT_LENGTH = 512

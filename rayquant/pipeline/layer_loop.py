@@ -14,13 +14,13 @@ from rayquant.events import LayerDone, Notice, Stage
 from rayquant.methods.registry import method_of
 from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, supervised
-from rayquant.pipeline.job_rows import JobRows
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
-from rayquant.pipeline.layout import Conversion
-from rayquant.pipeline.sizing import cut_lanes, cut_shards, save_interval
+from rayquant.pipeline.monitoring.eta import StageClock
+from rayquant.pipeline.planning.job_rows import JobRows
+from rayquant.pipeline.planning.output_spec import Conversion
+from rayquant.pipeline.planning.partition import cut_lanes, cut_shards, save_interval
+from rayquant.pipeline.state.work_directory import Commit, Save, WorkDirectory, save_folder
 from rayquant.pipeline.streams import Streams
-from rayquant.pipeline.timing import StageClock
-from rayquant.pipeline.work_directory import Commit, Save, WorkDirectory, save_folder
 from rayquant.settings import Settings
 
 _ROWS_WITH_LOGPROBS = 8

@@ -27,10 +27,10 @@ from rayquant.methods.problem import Method
 from rayquant.models.structure import Site
 from rayquant.pipeline.dispatch import Dispatcher
 from rayquant.pipeline.expert_rows import Routed, rows_by_group
-from rayquant.pipeline.footprint import gathers_rows_ahead
+from rayquant.pipeline.planning.memory import gathers_rows_ahead
+from rayquant.pipeline.state.work_directory import Commit
 from rayquant.pipeline.streams import Streams, payload_lane
 from rayquant.pipeline.sums import added, stripes_for
-from rayquant.pipeline.work_directory import Commit
 
 Scales = Mapping[str, Stored[Any]]
 Totals = Mapping[str, Striped[Any]]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from rayquant.actors.startup import is_shared
 from rayquant.calibration.sources import check_sources
 from rayquant.errors import RayquantError
-from rayquant.pipeline.identity import Identity
-from rayquant.pipeline.locating import is_hub_id
-from rayquant.pipeline.output.names import JOB_FILE, RECORD_FILE, REPORT_FILE
+from rayquant.pipeline.monitoring.trace import TraceFile
 from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.source import Source
-from rayquant.pipeline.trace import TraceFile
-from rayquant.pipeline.work_directory import DEFAULT_NAME, WorkDirectory
+from rayquant.pipeline.source.locating import is_hub_id
+from rayquant.pipeline.state.file_names import JOB_FILE, RECORD_FILE, REPORT_FILE
+from rayquant.pipeline.state.job_identity import Identity
+from rayquant.pipeline.state.work_directory import DEFAULT_NAME, WorkDirectory
 from rayquant.settings import ClusterSettings, ResultSettings, Settings
 from rayquant.storage import Folder
 

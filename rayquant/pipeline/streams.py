@@ -12,7 +12,7 @@ from rayquant.actors.scheduler import Near
 from rayquant.blueprint import Shard
 from rayquant.calibration.rows import Row
 from rayquant.events import Stage
-from rayquant.formats.tensor_files import Part
+from rayquant.formats.containers.safetensors import Part
 from rayquant.pipeline.dispatch import Dispatcher
 
 Stream = Sequence[Awaitable[Lane]]

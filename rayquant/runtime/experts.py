@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rayquant.models.experts import ExpertGroup, call_experts
+from rayquant.models.forward.experts import ExpertGroup, call_experts
 
 
 class _LinearGroup(ExpertGroup):

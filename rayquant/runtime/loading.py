@@ -11,13 +11,13 @@ from rayquant.formats import scaled_floats
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.registry import format_of
 from rayquant.kernels.quantized import LowRank
-from rayquant.models.experts import find_experts
-from rayquant.models.loading import WeightReader
-from rayquant.models.naming import Namer
-from rayquant.models.skeleton import Skeleton, install
-from rayquant.models.stock_loader import refuse_saving
+from rayquant.models.forward.experts import find_experts
+from rayquant.models.hf.loader_checks import refuse_saving
+from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.tables import keep_on_device
 from rayquant.models.structure import Experts, LayerNames, LayerStructure
-from rayquant.models.tables import keep_on_device
+from rayquant.models.weights.key_mapping import Namer
+from rayquant.models.weights.loading import WeightReader
 from rayquant.runtime.experts import install_experts
 from rayquant.runtime.head import FloatHead
 from rayquant.runtime.linear import PackedLinear

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from rayquant.formats.tensor_files import INDEX_FILE, read_header, read_model_headers
-from rayquant.pipeline.documents import DOCUMENT_FILES
+from rayquant.formats.containers.safetensors import INDEX_FILE, read_header, read_model_headers
 from rayquant.pipeline.output import version_1
+from rayquant.pipeline.output.documents import DOCUMENT_FILES
 from rayquant.pipeline.output.folder import OutputFolder
-from rayquant.pipeline.output.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rayquant.pipeline.output.record import Record
 from rayquant.pipeline.source import Source
+from rayquant.pipeline.state.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rayquant.storage import Folder
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pyarrow import NativeFile
 
 from rayquant.errors import RayquantError, listed
-from rayquant.pipeline.output.names import RECORD_FILE, is_bookkeeping, is_weight_file, misleads_loaders
 from rayquant.pipeline.output.record import FileRecord, Record
+from rayquant.pipeline.state.file_names import RECORD_FILE, is_bookkeeping, is_weight_file, misleads_loaders
 from rayquant.storage import Folder, final_name
 
 Chunk = bytes | bytearray | memoryview

@@ -6,10 +6,10 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from rayquant.errors import RayquantError
+from rayquant.formats.containers.safetensors import sha256_of
 from rayquant.formats.json_files import read_json
-from rayquant.formats.tensor_files import sha256_of
-from rayquant.pipeline.format_version import FORMAT_VERSION, check_version
-from rayquant.pipeline.output.names import PROGRESS_FILE, RECORD_FILE, REPORT_FILE
+from rayquant.pipeline.state.file_names import PROGRESS_FILE, RECORD_FILE, REPORT_FILE
+from rayquant.pipeline.state.format_version import FORMAT_VERSION, check_version
 from rayquant.storage import Folder
 
 

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from rayquant.errors import RayquantError, listed
 from rayquant.events import Verified
 from rayquant.pipeline.output import version_1
-from rayquant.pipeline.output.names import (
+from rayquant.pipeline.output.record import FileRecord, Record, is_finished
+from rayquant.pipeline.source.side_files import CARD_FILES
+from rayquant.pipeline.state.file_names import (
     JOB_FILE,
     RECORD_FILE,
     SPARE_CARD_FILE,
@@ -14,9 +16,7 @@ from rayquant.pipeline.output.names import (
     is_bookkeeping,
     misleads_loaders,
 )
-from rayquant.pipeline.output.record import FileRecord, Record, is_finished
-from rayquant.pipeline.side_files import CARD_FILES
-from rayquant.pipeline.work_directory import DEFAULT_NAME
+from rayquant.pipeline.state.work_directory import DEFAULT_NAME
 from rayquant.storage import Folder
 
 _READERS = 8

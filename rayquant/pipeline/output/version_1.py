@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from rayquant.errors import RayquantError
+from rayquant.formats.containers.safetensors import INDEX_FILE, read_model_headers
 from rayquant.formats.json_files import read_json
-from rayquant.formats.tensor_files import INDEX_FILE, read_model_headers
-from rayquant.pipeline.output.names import (
+from rayquant.pipeline.output.record import FileRecord, Record
+from rayquant.pipeline.output.report import read_report
+from rayquant.pipeline.source import Source
+from rayquant.pipeline.state.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     JOB_FILE,
@@ -13,9 +16,6 @@ from rayquant.pipeline.output.names import (
     REPORT_FILE,
     is_weight_file,
 )
-from rayquant.pipeline.output.record import FileRecord, Record
-from rayquant.pipeline.report import read_report
-from rayquant.pipeline.source import Source
 from rayquant.reporting.card import CARD_FILE, SOURCE_CARD_FILE, is_our_card
 from rayquant.reporting.page import PAGE_FILE
 from rayquant.storage import Folder, final_name

@@ -1,0 +1,1 @@
+"""Finding a layer's structure by experiments on a tiny random copy of the model."""

@@ -1,0 +1,40 @@
+"""Finding the outputs that are plainly added to the residual stream. Those can make up for what the stream has lost."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from rayquant.models.discovery.probe import Probe, agree
+from rayquant.models.forward.patching import as_rows, forwards_replaced
+from rayquant.models.structure import Experts, Residual, Site
+
+
+def find_residual(probe: Probe, site: Site) -> Residual | None:
+    if len(site.linears) != 1 or site.feeds_experts:
+        return None
+    added, order = as_rows(probe.visits[site.linears[0].name].output), list(probe.visits)
+    # The stream can be seen where it enters one of the layer's own norms, and at the layer's output.
+    norms = [v for v in probe.visits.values() if "." not in v.name and "norm" in type(v.module).__name__.lower()]
+    states = [*((visit.name, visit.input) for visit in norms), ("", as_rows(probe.output))]
+    for (tap, before), (_, after) in pairwise(states):
+        if before is None or after is None or order.index(tap) > order.index(site.tap):
+            continue
+        if before.shape == after.shape and (gain := _gain(after - before, added)):
+            return Residual(tap, gain)
+    return None
+
+
+def find_expert_gain(probe: Probe, experts: Experts) -> float | None:
+    added = probe.visits[experts.module].output
+    with forwards_replaced({probe.layer.get_submodule(experts.module): lambda *_, **__: torch.zeros_like(added)}):
+        without = probe.run()
+    return _gain(as_rows(probe.output - without), as_rows(added))
+
+
+def _gain(change: Tensor, added: Tensor) -> float | None:
+    if change.shape != added.shape:
+        return None
+    gain = float((change * added).sum() / added.square().sum())
+    # To four digits, so that the plan does not depend on the rounding of this sum.
+    return float(f"{gain:.4g}") if gain and agree(gain * added, change) else None

@@ -1,0 +1,1 @@
+"""Running one decoder layer, whole or in part."""

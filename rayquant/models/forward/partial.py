@@ -1,0 +1,173 @@
+"""One layer's forward pass in instalments: up to an input, and later on from there."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rayquant.models.forward.experts import ExpertCall
+from rayquant.models.forward.layer_state import Call, hidden_states, tensors_in
+from rayquant.models.forward.patching import StopForward, as_rows, attributes_set, forwards_replaced
+from rayquant.models.structure import LayerStructure
+
+
+class Layer(NamedTuple):
+    """A decoder layer with all its weights but the routed experts'."""
+
+    module: nn.Module
+    structure: LayerStructure
+
+
+class BatchRun:
+    """Runs a layer on one batch, and reuses what earlier passes finished.
+
+    A site's weights may be replaced between passes until a pass has gone beyond that site. Every result is then what
+    a single fresh pass would give, bit for bit, so a run can be dropped at any time.
+    """
+
+    def __init__(self, layer: Layer, call: Call) -> None:
+        self.layer, self.call = layer, call
+        structure = layer.structure
+        self._taps = {site.tap for site in structure.sites}
+        self._taps |= {site.residual.tap for site in structure.sites if site.residual}
+        if structure.experts:
+            self._taps.add(structure.experts.module)
+        self._tails = {site.tail.module: site for site in structure.sites if site.tail}
+        self._inputs: dict[str, tuple[Any, ...]] = {}
+        self._outputs: dict[str, Any] = {}
+
+    def arguments_of(self, tap: str) -> tuple[Any, ...]:
+        if tap not in self._inputs:
+            self._forward(tap, None)
+        return self._inputs[tap]
+
+    def output(self, expert_sum: Tensor | None = None) -> Any:
+        """The state behind the layer if its routed experts give `expert_sum`, or zero."""
+        return self._forward(None, expert_sum)
+
+    def slim(self) -> None:
+        """Drop the sites' inputs, and keep all that the layer's output needs."""
+        experts = self.layer.structure.experts
+        self._inputs = {tap: value for tap, value in self._inputs.items() if experts and tap == experts.module}
+
+    def keep_only_mixed_tokens(self) -> None:
+        """Drop all but attention's output, which costs the most to make again for its size."""
+        mixer = self.layer.structure.token_mixer
+        self._inputs = {}
+        self._outputs = {name: value for name, value in self._outputs.items() if name == mixer}
+
+    def held_tensors(self) -> list[Tensor]:
+        return list(tensors_in([self.call.args, self.call.kwargs, self._inputs, self._outputs]))
+
+    def _forward(self, stop: str | None, expert_sum: Tensor | None) -> Any:
+        module, structure = self.layer
+        replacements = {}
+        for name in {*self._taps, *structure.reusable}:
+            submodule = module.get_submodule(name)
+            forward = submodule.forward
+            if structure.experts and name == structure.experts.module:
+                forward = partial(_experts_stand_in, expert_sum)
+            replacements[submodule] = partial(self._visit, name, forward, stop)
+        with forwards_replaced(replacements):
+            return self.call.state(module(*self.call.args, **self.call.kwargs))
+        return None
+
+    def _visit(self, name: str, forward: Callable[..., Any], stop: str | None, /, *args: Any, **kwargs: Any) -> Any:
+        holds_stop = stop is not None and f"{stop}.".startswith(f"{name}.")
+        if name in self._outputs and not holds_stop:
+            return self._outputs[name]
+        if name in self._taps:
+            self._inputs[name] = (*args, *kwargs.values())
+        if name == stop:
+            # A block that only returns this linear's output is not entered again.
+            for block in (block for block, site in self._tails.items() if site.tap == name):
+                self._forget_inside(block)
+            raise StopForward
+        site = self._tails.get(name)
+        if site and site.tail and site.tap in self._inputs:
+            output = self.layer.module.get_submodule(site.tap)(self._inputs[site.tap][0])
+            if site.tail.tuple_length:
+                output = (output, *[None] * (site.tail.tuple_length - 1))
+        else:
+            output = forward(*args, **kwargs)
+        if name in self.layer.structure.reusable:
+            self._forget_inside(name)
+            self._outputs[name] = output
+        return output
+
+    def _forget_inside(self, block: str) -> None:
+        self._outputs = {name: value for name, value in self._outputs.items() if not name.startswith(f"{block}.")}
+
+
+class ShardRun:
+    """Runs a layer on a shard's batches, and presents their tokens as the rows of one matrix."""
+
+    def __init__(self, layer: Layer, calls: Sequence[Call]) -> None:
+        self.layer = layer
+        self._runs = [BatchRun(layer, call) for call in calls]
+        self._expert_call: weakref.ref[ExpertCall] | None = None
+        self._expert_rows: list[int] = []
+        """Of each batch."""
+        self.is_lean = False
+        """Whether `outputs` leaves nothing behind but attention's output."""
+
+    def input_of(self, tap: str) -> Tensor:
+        return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
+
+    def expert_call(self) -> ExpertCall:
+        """Callers share one, so that the batches' inputs are not joined again while it is in use."""
+        if not (self._expert_call and (call := self._expert_call())):
+            arguments = self._expert_arguments()
+            self._expert_rows = [len(hidden) for hidden, *_ in arguments]
+            call = ExpertCall(*(joined(parts) for parts in zip(*arguments, strict=True)))
+            self._expert_call = weakref.ref(call)
+        return call
+
+    def expert_call_with(self, top_k: int) -> ExpertCall:
+        """What the family's own router would choose with a larger top-k. This run is left as it is."""
+        module, structure = self.layer
+        assert structure.experts
+        with attributes_set(module, structure.experts.top_k_attributes, top_k):
+            return ShardRun(self.layer, [run.call for run in self._runs]).expert_call()
+
+    def outputs(self, expert_sum: Tensor | None = None) -> list[Any]:
+        """The state behind the layer for each batch. `expert_sum` has a row for each of an `expert_call`'s."""
+        sums = [None] * len(self._runs) if expert_sum is None else expert_sum.split(self._expert_rows)
+        outputs = [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
+        if self.is_lean:
+            self.make_lean()
+        return outputs
+
+    def make_lean(self) -> None:
+        self.is_lean = True
+        for run in self._runs:
+            run.keep_only_mixed_tokens()
+
+    def held_bytes(self) -> int:
+        storages = (tensor.untyped_storage() for run in self._runs for tensor in run.held_tensors())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def slim(self) -> None:
+        for run in self._runs:
+            run.slim()
+
+    def output_rows(self) -> Tensor:
+        """The layer's hidden states without its routed experts."""
+        return joined([as_rows(hidden_states(output)) for output in self.outputs()])
+
+    def _expert_arguments(self) -> list[list[Tensor]]:
+        experts = self.layer.structure.experts
+        assert experts
+        return [[as_rows(value) for value in run.arguments_of(experts.module)[:3]] for run in self._runs]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _experts_stand_in(expert_sum: Tensor | None, /, *args: Any, **kwargs: Any) -> Tensor:
+    hidden = (*args, *kwargs.values())[0]
+    return torch.zeros_like(hidden) if expert_sum is None else expert_sum.to(hidden.dtype).view(hidden.shape)

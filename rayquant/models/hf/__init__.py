@@ -1,0 +1,1 @@
+"""transformers' configs, tokenizers and model classes, built without weights."""

@@ -1,0 +1,217 @@
+"""Matching a checkpoint's keys to the skeleton's tensors, from headers alone."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from rayquant.errors import RayquantError, first_line
+from rayquant.formats.checkpoint import Checkpoint
+from rayquant.models.folds import touched_keys
+from rayquant.models.hf.family_shims import InputMajorLinear, Llama4Experts
+from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.structure import ExpertNames, Experts, LayerNames, LayerStructure, ModelNames
+
+_EXPERT_KEY = re.compile(r"(?P<prefix>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>\w+)\.(weight|bias)")
+# Gate, up and down. The first spelling is the one that the engines ask for where the source stacks its experts.
+_SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+class Namer:
+    """Turns keys on disk into names in memory, by transformers' own rules for the family."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
+        self.tensors = skeleton.model.state_dict()
+        transforms = get_model_conversion_mapping(skeleton.model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+    def name_of(self, key: str) -> tuple[str, bool]:
+        """The name that `key` is loaded into, and whether it is loaded as it is."""
+        name, pattern = self._renamed(key)
+        return name, pattern is None
+
+    def stock_loader_stacks(self, names: ExpertNames) -> bool:
+        """Whether transformers can load this family's experts from one linear each."""
+        if any(isinstance(module, Llama4Experts) for module in self.skeleton.layers.modules()):
+            return True  # it swaps them for a list of linears
+        return self.name_of(f"{names.module(0, names.projections[-1])}.weight")[0] in self.tensors
+
+    def converted(self, keys: Sequence[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """What a stock loader makes of the keys that one of its converters takes together."""
+        name, pattern = self._renamed(keys[0])
+        converter = copy.deepcopy(self._converter(keys[0], pattern))
+        for key in keys:
+            converter.add_tensor(name, key, self._renamed(key)[1], partial(read, key))
+        results = converter.convert(name, model=self.skeleton.model, config=self.skeleton.model.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
+
+    def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure], whole: bool = False) -> ModelNames:
+        """Find every tensor that text passes through, or those of the `whole` model, and check its shape."""
+        found, skeleton, layers = _Found(self, checkpoint), self.skeleton, []
+        for index, (layer, structure) in enumerate(zip(skeleton.layers, structures, strict=True)):
+            prefix, experts, expert_names = f"{skeleton.layers_name}.{index}.", structure.experts, None
+            own = list(layer.state_dict())
+            if experts:
+                own = [name for name in own if not name.startswith(f"{experts.module}.")]
+                if separate := found.expert_prefixes.get(prefix + experts.module):
+                    expert_names = _separate_experts(checkpoint, separate, experts)
+                else:
+                    expert_names = _stacked_experts(layer.get_submodule(experts.module), prefix, experts, found)
+            turned = [f"{name}.weight" for name, one in layer.named_modules() if isinstance(one, InputMajorLinear)]
+            keys = {name: found.key_of(prefix + name, name in turned) for name in own}
+            layers.append(
+                LayerNames(keys, expert_names, found.converted(own, prefix), tuple(map(keys.__getitem__, turned)))
+            )
+        outer = skeleton.outer_names(whole)
+        return ModelNames({name: found.key_of(name) for name in outer}, tuple(layers), found.converted(outer))
+
+    def converts_as_weight(self, key: str) -> bool:
+        """Whether a quantizer in transformers takes this key for a packed weight, because of how it is converted."""
+        pattern = None if _EXPERT_KEY.fullmatch(key) else self._renamed(key)[1]
+        sources = self._converter(key, pattern)._original_source_patterns if pattern else ()
+        return bool(sources) and all(source.endswith(".weight") for source in sources)
+
+    def only_transposes(self, key: str) -> bool:
+        operations = self._converter(key, self._renamed(key)[1]).operations
+        return all(isinstance(one, Transpose) and {one.dim0 % 3, one.dim1 % 3} == {1, 2} for one in operations)
+
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        prefix = self.skeleton.model.base_model_prefix
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.tensors)
+        return (key, None) if name not in self.tensors and key in self.tensors else (name, pattern)
+
+    def _converter(self, key: str, pattern: str | None) -> Any:
+        renamed = rename_source_key(key, self._renamings, [])[0]
+        return next(one for one in self._converters if one.rename_source_key(renamed)[1] == pattern)
+
+
+class _Found:
+    """The keys of one checkpoint, by the names that they are loaded into."""
+
+    def __init__(self, namer: Namer, checkpoint: Checkpoint) -> None:
+        self.namer, self.checkpoint = namer, checkpoint
+        self.expert_prefixes: dict[str, str] = {}
+        self._keys: dict[str, str] = {}
+        self._converted: dict[str, tuple[tuple[str, ...], Tensor]] = {}
+        groups: dict[str, list[str]] = {}
+        for key in checkpoint.weights:
+            if (match := _EXPERT_KEY.fullmatch(key)) and match["expert"] != "0":
+                continue
+            name, as_is = namer.name_of(key)
+            if match:
+                self.expert_prefixes[name.partition(".experts.")[0] + ".experts"] = match["prefix"]
+            elif as_is:
+                self._keys[name] = key
+            elif name in namer.tensors:
+                groups.setdefault(name, []).append(key)
+        for keys in groups.values():
+            self._convert(tuple(sorted(keys, key=dot_natural_key)))
+        for pair in namer.skeleton.model.all_tied_weights_keys.items():
+            for absent, twin in (pair, pair[::-1]):
+                if absent not in self._keys and twin in self._keys:
+                    self._keys[absent] = self._keys[twin]
+
+    def key_of(self, name: str, is_input_major: bool = False) -> str:
+        """Of a tensor that is converted, the first."""
+        shape = tuple(self.namer.tensors[name].shape)
+        if name in self._converted:
+            keys, blank = self._converted[name]
+            _check_same_shape(keys[0], tuple(blank.shape), shape)
+            return keys[0]
+        if not (key := self._keys.get(name)):
+            raise RayquantError(f"The checkpoint has no tensor for {name}.")
+        is_turned = is_input_major and self.checkpoint.weights[key].encoding == "plain"
+        _check_shape(self.checkpoint, key, shape[::-1] if is_turned else shape)
+        return key
+
+    def converted(self, names: Sequence[str], prefix: str = "") -> dict[str, tuple[str, ...]]:
+        return {name: self._converted[prefix + name][0] for name in names if prefix + name in self._converted}
+
+    def is_transposed(self, stack: str) -> bool:
+        """The only conversion that can be done an expert at a time."""
+        if stack not in self._converted:
+            return False
+        keys = self._converted[stack][0]
+        if len(keys) > 1 or not self.namer.only_transposes(keys[0]):
+            raise RayquantError(f"The experts in {keys[0]} are stored in a form that is not read.")
+        # Shapes do not tell for a square matrix, but the converter hands back what it leaves alone.
+        blank = self._blank(keys[0])
+        return self.namer.converted(keys, lambda _: blank)[stack] is not blank
+
+    def _blank(self, key: str) -> Tensor:
+        return torch.empty(self.checkpoint.weights[key].shape, device="meta")
+
+    def _convert(self, keys: tuple[str, ...]) -> None:
+        try:
+            blanks = self.namer.converted(keys, self._blank)
+        # A converter can raise anything when a piece is missing or has another shape.
+        except Exception as error:
+            raise RayquantError(f"{keys[0]} cannot be converted as transformers would ({first_line(error)}).") from None
+        self._converted |= {name: (keys, blank) for name, blank in blanks.items()}
+
+
+def without_converted(structure: LayerStructure, names: LayerNames) -> LayerStructure:
+    """A tensor that a loader converts keeps its bytes, so it is neither rounded nor touched by a fold."""
+    sites, skipped = [], list(structure.skipped)
+    for site in structure.sites:
+        skipped += [linear.name for linear in site.linears if linear.key in names.converted]
+        own = replace(
+            site,
+            linears=tuple(linear for linear in site.linears if linear.key not in names.converted),
+            routers=tuple(key for key in site.routers if key not in names.converted),
+            fold=None if names.converted.keys() & touched_keys(site) else site.fold,
+        )
+        sites += [own] if own.linears or own.feeds_experts else []
+    return replace(structure, sites=tuple(sites), skipped=tuple(skipped))
+
+
+def projection_shapes(experts: Experts) -> list[tuple[int, int]]:
+    """Rows and columns of one expert's projections, in the order of `ExpertNames.projections`."""
+    return [*[(experts.width, experts.hidden)] * (1 + experts.gated), (experts.hidden, experts.width)]
+
+
+def _separate_experts(checkpoint: Checkpoint, prefix: str, experts: Experts) -> ExpertNames:
+    spelling = next((s for s in _SPELLINGS if f"{prefix}.0.{s[-1]}.weight" in checkpoint.weights), _SPELLINGS[0])
+    names = ExpertNames(prefix, spelling if experts.gated else spelling[1:], {})
+    for projection, shape in zip(names.projections, projection_shapes(experts), strict=True):
+        for expert in range(experts.count):
+            _check_shape(checkpoint, f"{names.module(expert, projection)}.weight", shape)
+    return names
+
+
+def _stacked_experts(module: Any, layer_prefix: str, experts: Experts, found: _Found) -> ExpertNames:
+    names = {name: f"{layer_prefix}{experts.module}.{name}" for name in module.state_dict()}
+    stacks = {name: found.key_of(whole) for name, whole in names.items()}
+    transposed = tuple(name for name, whole in names.items() if found.is_transposed(whole))
+    block = stacks["down_proj"].removesuffix(".weight").rpartition(".")[0].removesuffix(".experts")
+    return ExpertNames(f"{block}.experts", _SPELLINGS[0] if experts.gated else _SPELLINGS[0][1:], stacks, transposed)
+
+
+def _check_same_shape(key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise RayquantError(f"{key} has the shape {list(found)}, and config.json implies {list(wanted)}.")
+
+
+def _check_shape(checkpoint: Checkpoint, key: str, shape: tuple[int, ...]) -> None:
+    if not (weight := checkpoint.weights.get(key)):
+        raise RayquantError(f"The checkpoint has no tensor {key}.")
+    # A packed linear's width may only be known once it is decoded.
+    if weight.shape != (*shape[:1], 0):
+        _check_same_shape(key, weight.shape, shape)
+    if weight.encoding == "plain" and weight.values.dtype in ("I8", "U8") and key.endswith("weight"):
+        raise RayquantError(f"{key} holds 8-bit integers, which are not read.")

@@ -1,0 +1,111 @@
+"""Reading one layer, some experts or the embedding from a checkpoint onto a device."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import attrgetter
+
+import torch
+from torch import Tensor, nn
+
+from rayquant.formats.checkpoint import Checkpoint
+from rayquant.formats.containers.safetensors import Entry
+from rayquant.models.forward.experts import ExpertGroup
+from rayquant.models.forward.partial import Layer
+from rayquant.models.forward.patching import round_inputs
+from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.tables import device_for
+from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure, ModelNames
+from rayquant.models.weights.key_mapping import Namer
+
+
+class WeightReader:
+    """Gives tensors the values that a stock loader would, in the dtype that the skeleton computes in."""
+
+    def __init__(self, skeleton: Skeleton, model_dtype: torch.dtype) -> None:
+        self.skeleton, self.model_dtype = skeleton, model_dtype
+
+    def read(self, checkpoint: Checkpoint, key: str) -> Tensor:
+        return checkpoint.read(key, self.skeleton.device, self.model_dtype).to(self.skeleton.dtype)
+
+    def tensor(self, checkpoint: Checkpoint, names: LayerNames, name: str, layer: int | None) -> Tensor:
+        """Any tensor of a layer, or of the model with no `layer`. A family may keep some in float32."""
+        whole = name if layer is None else f"{self.skeleton.layers_name}.{layer}.{name}"
+        owner = self.skeleton.model.get_submodule(whole.rpartition(".")[0])
+        blank, device = attrgetter(whole)(self.skeleton.model), device_for(owner, self.skeleton.device)
+
+        def read(key: str) -> Tensor:
+            exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
+            return checkpoint.read(key, device, torch.float32 if exact else self.model_dtype).to(blank.dtype)
+
+        if name in names.converted:
+            return self._namer.converted(names.converted[name], read)[whole]
+        key = names.keys[name]
+        is_turned = key in names.input_major and checkpoint.weights[key].encoding == "plain"
+        return read(key).T.contiguous() if is_turned else read(key)
+
+    def experts(self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]) -> ExpertGroup:
+        def read(parts: Sequence[tuple[str, int | None]]) -> list[Tensor]:
+            return checkpoint.read_all(parts, self.skeleton.device, self.model_dtype)
+
+        def slices(name: str) -> Tensor:
+            matrices = read([(names.stacks[name], expert) for expert in ids])
+            return torch.stack([one.T if name in names.transposed else one for one in matrices]).to(self.skeleton.dtype)
+
+        if _is_stacked(checkpoint, names, ids):
+            return ExpertGroup.from_stacks(module, ids, slices)
+
+        def stack(projections: Sequence[str], leaf: str) -> Tensor:
+            keys = [f"{names.module(expert, projection)}.{leaf}" for expert in ids for projection in projections]
+            return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.skeleton.dtype)
+
+        first, down = names.projections[:-1], names.projections[-1:]
+        first_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
+        rounds_inputs = checkpoint.rounds_inputs(f"{names.module(ids[0], down[0])}.weight")
+        return ExpertGroup(
+            module, ids, stack(first, "weight"), stack(down, "weight"), first_bias, down_bias, rounds_inputs
+        )
+
+    def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Some of the tensors outside the layers."""
+        outside = LayerNames(names.outer, None, names.converted)
+        return {name: self.tensor(checkpoint, outside, name, None) for name in filter(wanted, names.outer)}
+
+    @cached_property
+    def _namer(self) -> Namer:
+        return Namer(self.skeleton)
+
+
+def expert_entries(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> list[Entry]:
+    """What `WeightReader.experts` will fetch."""
+    if _is_stacked(checkpoint, names, ids):
+        return [entry for key in names.stacks.values() for expert in ids for entry in checkpoint.stored(key, expert)]
+    modules = [names.module(expert, projection) for expert in ids for projection in names.projections]
+    keys = [f"{module}.{leaf}" for module in modules for leaf in ("weight", "bias")]
+    return [entry for key in keys if key in checkpoint.weights for entry in checkpoint.stored(key)]
+
+
+def _is_stacked(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> bool:
+    return f"{names.module(ids[0], names.projections[-1])}.weight" not in checkpoint.weights
+
+
+class LoadedLayer:
+    """A layer that follows a checkpoint as more and more of its tensors are replaced."""
+
+    def __init__(self, reader: WeightReader, index: int, structure: LayerStructure) -> None:
+        self.reader, self.index = reader, index
+        self.layer = Layer(reader.skeleton.blank_layer(index), structure)
+        self._origins: dict[str, Entry] = {}
+
+    def follow(self, checkpoint: Checkpoint, names: LayerNames, source: Checkpoint) -> bool:
+        """Returns whether a weight that we rounded was replaced, which passes under way may have gone beyond."""
+        revised = False
+        for name, key in names.keys.items():
+            if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
+                install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
+                self._origins[name] = origin
+                if checkpoint.rounds_inputs(key):
+                    round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]))
+                revised |= (
+                    before is not None and before.dtype in ("I32", "I16") and before != source.weights[key].values
+                )
+        return revised

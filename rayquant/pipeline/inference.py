@@ -1,0 +1,44 @@
+"""`load` and `generate`, which run in the caller's own process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rayquant.errors import RayquantError
+from rayquant.formats.containers.safetensors import read_json
+from rayquant.models.hf import generation
+from rayquant.models.hf.config import load_config, load_tokenizer
+from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.quiet import quiet_transformers
+from rayquant.pipeline.planning.model_info import checkpoint_of, model_dtype
+from rayquant.pipeline.source import Source
+from rayquant.runtime.adapter import read_adapter
+from rayquant.runtime.loading import load_model
+from rayquant.settings import GenerateSettings, LoadSettings
+from rayquant.storage import Folder
+
+
+@quiet_transformers()
+def load(source: Source, settings: LoadSettings) -> Any:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise RayquantError("There is no CUDA device.")
+    device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    config = load_config(source.folder, source.config, source.trusted)
+    own = model_dtype(source, config)
+    # On a CPU, torch's 4-bit kernel is some forty times slower in float16.
+    dtype = getattr(torch, settings.dtype or ("bfloat16" if (own, device.type) == ("float16", "cpu") else own))
+    folder = Folder.at(settings.adapter) if settings.adapter else source.adapter
+    adapters = read_adapter(folder, device, dtype) if folder else {}
+    with torch.no_grad():
+        model = load_model(Skeleton(config, dtype, device), checkpoint_of(source), adapters)
+    if source.folder.has("generation_config.json"):
+        generation.use_generation_config(model, read_json(source.folder, "generation_config.json"))
+    return model
+
+
+@quiet_transformers()
+def generate(source: Source, prompt: str, settings: GenerateSettings, write: Callable[[str], object]) -> None:
+    tokenizer = load_tokenizer(source.folder, source.trusted)
+    options = settings.model_dump(exclude=set(LoadSettings.model_fields))
+    generation.generate(load(source, settings), tokenizer, prompt, write, **options)

@@ -1,0 +1,1 @@
+"""Subscribers to a job's events: progress, time left and the trace."""

@@ -1,0 +1,69 @@
+"""Writing the output behind the work. Tensors are copied as bytes, in small pieces, and checked on the way."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from rayquant.errors import RayquantError
+from rayquant.formats import adapter
+from rayquant.formats.containers.safetensors import Entry
+from rayquant.pipeline.output import weight_files as shards
+from rayquant.pipeline.planning.model_info import module_of
+from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.source import Source
+from rayquant.pipeline.state.work_directory import Commit
+from rayquant.storage import Folder
+
+_HEADER_READERS = 16
+
+
+class Assembler:
+    """Writes each shard as soon as all that it holds is committed."""
+
+    def __init__(
+        self, layout: Layout, source: Source, work: Folder, writer: shards.ShardWriter, shard_bytes: int
+    ) -> None:
+        self.layout, self.source, self.work, self.writer = layout, source, work, writer
+        files = shards.cut_shards(layout.module_bytes, shard_bytes)
+        writer.out.begin(weight_files=files)
+        self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
+        self._modules: dict[str, dict[str, Entry]] = {}
+        self._adapter: dict[str, Entry] = {}
+        self._add(layout.passed)
+        self._committed: set[int | None] = set()
+
+    def add(self, layer: int | None, commit: Commit) -> None:
+        """Also raises what has gone wrong with any shard so far."""
+        with ThreadPoolExecutor(_HEADER_READERS) as threads:
+            for entries in threads.map(lambda part: part.checked_entries(self.work), commit.parts):
+                self._add(entries)
+        self._committed.add(layer)
+        for name, (modules, needed) in list(self._waiting.items()):
+            if needed <= self._committed:
+                del self._waiting[name]
+                self.writer.start(name, self._take(modules))
+        self.writer.raise_failure()
+
+    def finish(self) -> shards.Weights:
+        assert not self._waiting
+        if self._modules:
+            module = min(self._modules)
+            raise RayquantError(f"{self.work} holds {module}, which this job does not write; remove it and run again.")
+        return self.writer.finish(self._adapter)
+
+    def _layers_needed(self, modules: Sequence[str]) -> set[int | None]:
+        layers = set(map(self.layout.facts.layer_of, modules))
+        return layers if None in self.layout.conversions else layers - {None}
+
+    def _add(self, entries: Mapping[str, Entry]) -> None:
+        for key, entry in entries.items():
+            (self._adapter if adapter.is_adapters(key) else self._modules.setdefault(module_of(key), {}))[key] = entry
+
+    def _take(self, modules: Sequence[str]) -> dict[str, shards.Pending]:
+        entries: dict[str, Entry] = {}
+        for module in modules:
+            held = self._modules.pop(module, {})
+            if module in self.layout.scope.quantized and not held.keys() - {f"{module}.bias"}:
+                raise RayquantError(f"{self.work} holds no result for {module}; remove it and run again.")
+            entries |= sorted(held.items())
+        # No actor may have looked at the tensors that pass through.
+        return {key: shards.copied(key, entry, entry.folder == self.source.folder) for key, entry in entries.items()}

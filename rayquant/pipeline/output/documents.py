@@ -1,0 +1,48 @@
+"""The files of an output that are for people: the report's table and page, and the model card."""
+
+from dataclasses import replace
+
+from rayquant.events import Report
+from rayquant.formats.engines import Output
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.report import encode_report
+from rayquant.pipeline.output.weight_files import Weights
+from rayquant.pipeline.source import Source
+from rayquant.pipeline.state.file_names import REPORT_FILE, SPARE_CARD_FILE
+from rayquant.reporting.card import CARD_FILE, SOURCE_CARD_FILE, is_our_card, model_card
+from rayquant.reporting.origin import Origin
+from rayquant.reporting.page import PAGE_FILE, report_page
+from rayquant.reporting.subject import Subject
+
+DOCUMENT_FILES = (REPORT_FILE, PAGE_FILE, SPARE_CARD_FILE, SOURCE_CARD_FILE)
+"""The names that must be free. README.md need not be."""
+
+
+def documents(
+    out: OutputFolder,
+    source: Source,
+    weights: Weights,
+    base_model: str | None,
+    output: Output | None,
+    job: tuple[Report, Origin] | None,
+) -> dict[str, bytes]:
+    """By name. `output` is None for floats, and `job` for another tool's codes."""
+    subject = Subject(
+        base_model=base_model,
+        output=output and replace(output, has_adapter=bool(weights.adapter_rank)),
+        weight_bytes=weights.total_bytes,
+        adapter_rank=weights.adapter_rank,
+        needs_remote_code=source.trusted and "auto_map" in source.config,
+    )
+    files = {REPORT_FILE: encode_report(*job), PAGE_FILE: report_page(subject, *job).encode()} if job else {}
+    source_card = _read_card(source, CARD_FILE)
+    # A card of ours describes weights that are not these, so the card that it replaced is passed on instead.
+    original_card = _read_card(source, SOURCE_CARD_FILE) if is_our_card(source_card) else source_card
+    if original_card:
+        files[SOURCE_CARD_FILE] = original_card
+    card_file = CARD_FILE if out.is_free(CARD_FILE) else SPARE_CARD_FILE
+    return files | {card_file: model_card(subject, job, source_card, bool(original_card)).encode()}
+
+
+def _read_card(source: Source, name: str) -> bytes:
+    return source.folder.read(name) if source.folder.info(name).is_file else b""

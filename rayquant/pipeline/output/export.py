@@ -1,0 +1,92 @@
+"""One run of `export`: the same codes in another format, or decoded. It needs no Ray, and reads a linear at a time."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from rayquant.errors import RayquantError
+from rayquant.events import Exported
+from rayquant.formats.adapter import is_adapters
+from rayquant.pipeline.output import weight_files
+from rayquant.pipeline.output.config import output_config
+from rayquant.pipeline.output.documents import documents
+from rayquant.pipeline.output.export_dense import dense_tensors
+from rayquant.pipeline.output.export_packed import Repacking
+from rayquant.pipeline.output.finishing import finish_output, open_output
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.record import is_finished
+from rayquant.pipeline.output.report import read_origin, read_report
+from rayquant.pipeline.output.verification import cautions_about, check_weights
+from rayquant.pipeline.output.version_1 import EXPORT_MARK
+from rayquant.pipeline.planning.model_info import module_of, named_for
+from rayquant.pipeline.source import Source
+from rayquant.pipeline.state.file_names import JOB_FILE, RECORD_FILE, counts_as_empty
+from rayquant.pipeline.state.lease import Lease
+from rayquant.settings import ExportSettings
+from rayquant.storage import Folder
+
+
+def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str | None = None) -> Exported:
+    _check_folder(folder)
+    if not source.quantization:
+        raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
+    source, facts = named_for(settings.format, source)
+    if settings.format == "dense":
+        tensors, config, cautions, output = dense_tensors(facts), None, [], None
+    else:
+        repacking = Repacking(facts, settings.format, settings.engine)
+        tensors, config, cautions = repacking.tensors(), repacking.config, repacking.layout.engine_cautions()
+        output = repacking.layout.for_engines
+    # No weight changes, so the figures of the job that made the codes still hold.
+    job = (read_report(source.folder), origin) if (origin := read_origin(source.folder)) else None
+    base_model = origin.base_model if origin else hub_id
+    kept = () if settings.format == "dense" else filter(is_adapters, source.entries)
+    adapter_entries = {key: source.entries[key] for key in kept}
+
+    with _held(folder, source, bool(adapter_entries)) as out, source.files.unchanged(), ThreadPoolExecutor(1) as thread:
+        # Or else damaged weights would get sound hashes.
+        source_check = thread.submit(check_weights, source.folder)
+        with weight_files.ShardWriter(out) as writer:
+            for name, own in _by_shard(tensors, settings.shard_size * 10**6).items():
+                writer.start(name, own)
+            weights = writer.finish(adapter_entries)
+        source_check.result()
+        files = weights.descriptions | documents(out, source, weights, base_model, output, job)
+        finish_output(out, source, files, output_config(source.config, config, output))
+    all_cautions = (*source.cautions(), *cautions, *cautions_about(folder))
+    return Exported(str(folder), settings.format, weights.total_bytes, all_cautions)
+
+
+def _check_folder(folder: Folder) -> None:
+    """It must be empty, or hold an export that was killed."""
+    if folder.is_file():
+        raise RayquantError(f"{folder} is a file, not a folder.")
+    names = [name for name in folder.names() if not counts_as_empty(name)]
+    is_begun = (RECORD_FILE in names or EXPORT_MARK in names) and JOB_FILE not in names
+    if names and (not is_begun or is_finished(folder)):
+        raise RayquantError(f"{folder} holds other files, such as {names[0]}; give a new or empty folder.")
+
+
+@contextmanager
+def _held(folder: Folder, source: Source, has_adapter: bool) -> Iterator[OutputFolder]:
+    """An export that fails takes back what it wrote."""
+    with Lease(folder).held(lambda notice: None):
+        _check_folder(folder)
+        out = open_output(folder, source, has_adapter)
+        folder.remove(EXPORT_MARK)
+        out.begin()
+        try:
+            yield out
+        except BaseException:
+            with suppress(OSError, RayquantError):  # the failure may well be the storage's own
+                out.discard()
+            raise
+
+
+def _by_shard(tensors: dict[str, weight_files.Pending], shard_bytes: int) -> dict[str, dict[str, weight_files.Pending]]:
+    keys: dict[str, list[str]] = {}
+    for key in sorted(tensors):
+        keys.setdefault(module_of(key), []).append(key)
+    sizes = {module: sum(tensors[key].spec.nbytes for key in own) for module, own in keys.items()}
+    files = weight_files.cut_shards(sizes, shard_bytes)
+    return {name: {key: tensors[key] for module in modules for key in keys[module]} for name, modules in files.items()}

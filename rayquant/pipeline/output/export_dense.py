@@ -1,0 +1,63 @@
+"""A quantized checkpoint's tensors as floats, under the names and in the shapes of an unquantized one."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rayquant.formats.checkpoint import spec_of
+from rayquant.models.weights.stacking import stack_member, stack_on_disk
+from rayquant.pipeline.output.weight_files import Pending, as_bytes, copied
+from rayquant.pipeline.planning.model_info import ModelFacts
+from rayquant.pipeline.planning.stale_scales import stale_scales
+
+_CPU = torch.device("cpu")
+
+
+def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) -> Pending:
+    dtype = getattr(torch, facts.dtype)
+    shape = facts.checkpoint.shape(key)
+
+    def chunks() -> Iterator[object]:
+        for index in range(shape[0]) if len(shape) > 2 else [None]:
+            tensor = facts.checkpoint.read(key, _CPU, dtype, index)
+            yield as_bytes(tensor.T if is_input_major else tensor)
+
+    return Pending(spec_of(dtype, shape[::-1] if is_input_major else shape), chunks)
+
+
+def dense_tensors(facts: ModelFacts) -> dict[str, Pending]:
+    input_major = {key for names in facts.names.layers for key in names.input_major}
+    stale = stale_scales(facts)
+    tensors = {}
+    for key, weight in facts.checkpoint.weights.items():
+        if key in stale:
+            continue
+        if weight.encoding == "plain":
+            tensors[key] = copied(key, weight.values, is_checked=True)
+        else:
+            tensors[key] = decoded_tensor(facts, key, key in input_major)
+    for layer in range(len(facts.layers)):
+        _stack_experts(facts, layer, tensors)
+    return tensors
+
+
+def _stack_experts(facts: ModelFacts, layer: int, tensors: dict[str, Pending]) -> None:
+    """For the families whose experts transformers reads only stacked."""
+    experts, names, dtype = facts.layers[layer].experts, facts.names.layers[layer].experts, getattr(torch, facts.dtype)
+    if not experts or not names or names.stacks or facts.namer.stock_loader_stacks(names):
+        return
+    module = facts.namer.skeleton.layers[layer].get_submodule(experts.module)
+
+    def read(expert: int, place: int, leaf: str) -> Tensor:
+        return facts.checkpoint.read(f"{names.module(expert, names.projections[place])}.{leaf}", _CPU, dtype)
+
+    def members(name: str) -> Iterator[object]:
+        return (as_bytes(stack_member(module, name, partial(read, expert))) for expert in range(experts.count))
+
+    for key in [key for key in tensors if key.startswith(f"{names.prefix}.")]:
+        del tensors[key]
+    for name, blank in module.state_dict().items():
+        key = stack_on_disk(facts.namer, f"{names.prefix}.{name}")
+        tensors[key] = Pending(spec_of(dtype, blank.shape), partial(members, name))

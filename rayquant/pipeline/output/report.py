@@ -1,0 +1,75 @@
+"""The Parquet table with a row for each linear and expert projection, and the rest of the report as metadata."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+from pyarrow import parquet
+from pydantic import TypeAdapter
+
+from rayquant.errors import RayquantError, first_line
+from rayquant.events import LinearRecord, Report
+from rayquant.pipeline.monitoring.eta import added_up
+from rayquant.pipeline.state.file_names import REPORT_FILE
+from rayquant.pipeline.state.work_directory import Commit
+from rayquant.reporting.origin import Origin
+from rayquant.storage import Folder
+
+_CHECKS, _ORIGIN = b"rayquant.checks", b"rayquant.origin"
+_SCHEMA = pa.schema(
+    {
+        "layer": pa.int32(),
+        "module": pa.string(),
+        "expert": pa.int32(),
+        "error": pa.float64(),
+        "tokens": pa.int64(),
+        "kept_tokens": pa.int64(),
+        "fallback": pa.string(),
+        "seconds": pa.float64(),
+        "peak_memory_bytes": pa.int64(),
+        "actor": pa.int32(),
+    }
+)
+
+
+def report_of(commits: Sequence[Commit], later_seconds: Mapping[str, float], extras: Sequence[Commit] = ()) -> Report:
+    """`later_seconds` are those of the tasks that ended after the last commit."""
+    records = tuple(record for commit in (*commits, *extras) for record in commit.records)
+    seconds = added_up([*(commit.stage_seconds for commit in commits), later_seconds])
+    checks = tuple(commit.check for commit in commits if commit.check)
+    scores = commits[-1].scores
+    # Only held-out rows, enough for a standard error, give a score.
+    published = scores if scores and scores.kl_error is not None else None
+    return Report(records, checks, published, seconds)
+
+
+def encode_report(report: Report, origin: Origin) -> bytes:
+    metadata = {
+        _CHECKS: TypeAdapter(Report).dump_json(replace(report, records=())),
+        _ORIGIN: TypeAdapter(Origin).dump_json(origin),
+    }
+    table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata(metadata))
+    stream = pa.BufferOutputStream()
+    parquet.write_table(table, stream)
+    return bytes(stream.getvalue())
+
+
+def read_report(out: Folder) -> Report:
+    if not out.has(REPORT_FILE):
+        return Report((), (), None)
+    content = out.read(REPORT_FILE)
+    try:
+        table = parquet.ParquetFile(pa.BufferReader(content)).read()
+        checks = TypeAdapter(Report).validate_json(table.schema.metadata[_CHECKS])
+        return replace(checks, records=tuple(LinearRecord(**row) for row in table.to_pylist()))
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise RayquantError(f"{out / REPORT_FILE} cannot be read ({first_line(error)}).") from None
+
+
+def read_origin(folder: Folder) -> Origin | None:
+    """None for another tool's checkpoint, or one whose report cannot be read."""
+    try:
+        metadata = parquet.read_schema(pa.BufferReader(folder.read(REPORT_FILE))).metadata or {}
+        return TypeAdapter(Origin).validate_json(metadata[_ORIGIN])
+    except (FileNotFoundError, KeyError, ValueError):
+        return None

@@ -1,0 +1,155 @@
+"""The weight files of an output. They are written as a stream, so no more than a few tensors are in memory."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from threading import Event
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from rayquant.errors import RayquantError
+from rayquant.formats import adapter
+from rayquant.formats.checkpoint import torch_dtype
+from rayquant.formats.containers.safetensors import COPY_BYTES, INDEX_FILE, DamagedPart, Entry, Shaped, encode_header
+from rayquant.formats.json_files import encode_json
+from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.state.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, shard_name
+
+_WIDEST_BYTES = 8
+_WRITERS = 4
+
+
+class Pending(NamedTuple):
+    """A tensor whose bytes are made only when its turn comes."""
+
+    spec: Shaped
+    chunks: Callable[[], Iterable[Any]]
+    origin: str | None = None
+    """Within one job, equal only for the same bytes. None if that cannot be told."""
+
+
+class Weights(NamedTuple):
+    """What a `ShardWriter` has written."""
+
+    total_bytes: int
+    adapter_rank: int
+    descriptions: dict[str, bytes]
+    """The index, and the adapter's config, which are yet to be written."""
+
+
+def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
+    """With `is_checked`, for a tensor that nobody else has looked at, NaN is refused."""
+    dtype = torch_dtype(entry)
+    may_be_nan = is_checked and dtype.is_floating_point and entry.item_bytes > 1
+
+    def chunks() -> Iterator[bytearray]:
+        crc32 = 0
+        has_nan = False
+        for start in range(0, entry.nbytes, COPY_BYTES):
+            chunk = bytearray(min(COPY_BYTES, entry.nbytes - start))
+            _read_chunk(entry, start, chunk)
+            if entry.crc32 is not None:
+                crc32 = zlib.crc32(chunk, crc32)
+            has_nan |= may_be_nan and bool(torch.frombuffer(chunk, dtype=dtype).amax().isnan())
+            yield chunk
+        if entry.crc32 not in (None, crc32):
+            raise DamagedPart(entry.folder / entry.file)
+        if has_nan:
+            raise RayquantError(f"The tensor {key} holds NaN values.")
+
+    origin = f"{entry.file} at {entry.offset}" if entry.crc32 is None else f"CRC {entry.crc32}"
+    return Pending(entry, chunks, origin)
+
+
+def _read_chunk(entry: Entry, start: int, chunk: bytearray) -> None:
+    try:
+        entry.folder.read_into(entry.file, entry.offset + start, chunk)
+    except (FileNotFoundError, RayquantError):
+        if entry.crc32 is None:
+            raise
+        raise DamagedPart(entry.folder / entry.file) from None
+
+
+def as_bytes(tensor: torch.Tensor) -> object:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def cut_shards(module_bytes: Mapping[str, int], shard_bytes: int) -> dict[str, list[str]]:
+    """The modules of each file, in the order of the layers. A module's tensors stay together."""
+    shards: list[list[str]] = []
+    room = 0
+    for module in sorted(module_bytes, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name)):
+        if not shards or module_bytes[module] > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(module)
+        room -= module_bytes[module]
+    return {shard_name(number, len(shards)): modules for number, modules in enumerate(shards, start=1)}
+
+
+class ShardWriter:
+    """Writes several files at once. Leaving its context abandons those that are unfinished."""
+
+    def __init__(self, out: OutputFolder) -> None:
+        self.out = out
+        self._threads = ThreadPoolExecutor(_WRITERS)
+        self._is_stopped = Event()
+        self._writes: dict[str, Future[dict[str, int]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopped.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def start(self, name: str, tensors: Mapping[str, Pending]) -> None:
+        self._writes[name] = self._threads.submit(self._write, name, tensors)
+
+    def raise_failure(self) -> None:
+        """Of any file so far."""
+        for write in filter(Future.done, self._writes.values()):
+            write.result()
+
+    def finish(self, adapter_entries: Mapping[str, Entry]) -> Weights:
+        """Wait for the shards, and write the adapter if there are entries, named as leaves of their modules."""
+        sizes = {name: write.result() for name, write in self._writes.items()}
+        files = dict(sorted((key, name) for name, own in sizes.items() for key in own))
+        total = sum(sum(own.values()) for own in sizes.values())
+        descriptions = {INDEX_FILE: encode_json({"metadata": {"total_size": total}, "weight_map": files})}
+
+        downs = {key: entry for key, entry in adapter_entries.items() if key.endswith(adapter.DOWN)}
+        ranks = {key.rpartition(".")[0]: entry.shape[0] for key, entry in downs.items()}
+        if ranks:
+            in_order = sorted(adapter_entries.items())
+            tensors = {adapter.peft_key(key): copied(key, entry, is_checked=True) for key, entry in in_order}
+            total += sum(self._write(ADAPTER_WEIGHTS, tensors).values())
+            descriptions[ADAPTER_CONFIG] = encode_json(adapter.describe(ranks))
+        return Weights(total, max(ranks.values(), default=0), descriptions)
+
+    def _write(self, name: str, tensors: Mapping[str, Pending]) -> dict[str, int]:
+        """Returns each tensor's size."""
+
+        def place(key: str) -> int:
+            """Those that would misalign the next come last, widest first, so that all are aligned without gaps."""
+            spec = tensors[key].spec
+            return _WIDEST_BYTES - spec.item_bytes if spec.nbytes % _WIDEST_BYTES else 0
+
+        specs = {key: tensors[key].spec for key in sorted(tensors, key=place)}
+        header = encode_header(specs)
+
+        def chunks() -> Iterator[Any]:
+            yield header
+            for key in specs:
+                for chunk in tensors[key].chunks():
+                    if self._is_stopped.is_set():
+                        raise CancelledError
+                    yield chunk
+
+        origins = [tensors[key].origin for key in specs]
+        made_from = hashlib.sha256(header + repr(origins).encode()).hexdigest() if all(origins) else None
+        self.out.write_weights(name, chunks, made_from)
+        return {key: spec.nbytes for key, spec in specs.items()}

@@ -1,0 +1,144 @@
+"""What a job would do and need, for `plan` to show and for `quantize` to check."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from rayquant.actors.startup import SPILL_THRESHOLD
+from rayquant.blueprint import Cluster, Plan
+from rayquant.events import Forecast, Share
+from rayquant.formats import engines
+from rayquant.pipeline.planning.attention_memory import attention_bytes_per_token
+from rayquant.pipeline.planning.disk_space import DiskNeed, disk_shortfalls
+from rayquant.pipeline.planning.memory import Footprint
+from rayquant.pipeline.planning.model_info import module_of
+from rayquant.pipeline.planning.planner import Planner
+from rayquant.storage import Folder
+from rayquant.units import size_text
+
+# The estimate may be this much too high, so only what falls short even then is refused.
+_MEMORY_DOUBT = 0.75
+# Two are kept while the next is written.
+_SAVES = 3
+# Rounding the head or the embedding holds it in float32 twice, beside its codes and its decoded values.
+_ROUNDING_COPIES = 4
+
+
+def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
+    plan, layout = planner.plan(cluster), planner.layout
+    needs, shares = _footprint(planner, plan, cluster), tuple(_shares(planner))
+    size = layout.output_bytes
+    packed = sum(layout.module_bytes[module] for module in planner.scope.quantized)
+    quantized = sum(
+        planner.scope.candidates[m].rows * planner.scope.candidates[m].columns for m in planner.scope.quantized
+    )
+    return Forecast(
+        headline=planner.headline(cluster),
+        layers=len(plan.layers),
+        rows=len(planner.data.lengths),
+        tokens=sum(planner.data.lengths),
+        shares=shares,
+        output_bytes=size,
+        bits_per_weight=8 * size / sum(share.weights for share in shares),
+        bits_per_quantized_weight=8 * packed / quantized,
+        workers=cluster.workers,
+        actor_memory_bytes=needs.actor_bytes,
+        object_store_bytes=needs.store_bytes,
+        spill_bytes=_spill_bytes(needs, cluster),
+        work_directory_bytes=_work_bytes(planner, needs),
+        shortfalls=tuple(shortfalls(planner, plan, cluster, out, work)),
+        engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
+        tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
+        cautions=tuple(planner.cautions()),
+        copied_files=tuple(planner.source.files.side_files.sizes),
+        copied_bytes=sum(planner.source.files.side_files.sizes.values()),
+    )
+
+
+def shortfalls(
+    planner: Planner, plan: Plan, cluster: Cluster, out: Folder | None, work: Folder | None
+) -> Iterator[str]:
+    """Why the job cannot run here, each in a sentence."""
+    if planner.data.shortfall:
+        yield planner.data.shortfall
+        return
+    needs = _footprint(planner, plan, cluster)
+    for node in cluster.nodes:
+        room = cluster.hardware.memory_bytes or node.memory_bytes // node.actors
+        if needs.actor_bytes * _MEMORY_DOUBT > room:
+            yield (
+                f"An actor needs about {size_text(needs.actor_bytes)}, and each on node {node.name} has "
+                f"{size_text(room)}; lower --memory-budget or --workers, or --seq-len if rows are long."
+            )
+            break
+    yield from disk_shortfalls(_disk_needs(planner, needs, cluster, out, work))
+
+
+def _disk_needs(
+    planner: Planner, needs: Footprint, cluster: Cluster, out: Folder | None, work: Folder | None
+) -> Iterator[DiskNeed]:
+    if out:
+        yield DiskNeed(out, planner.layout.output_bytes, "")
+    if work:
+        yield DiskNeed(work, _work_bytes(planner, needs), "give another --work-dir")
+    # The disks of somebody else's cluster cannot be seen from here.
+    if not cluster.spill:
+        return
+    if spill := needs.store_bytes if cluster.spill.holds_store else _spill_bytes(needs, cluster):
+        advice = "give another --spill-dir, or a larger --object-store and /dev/shm"
+        yield DiskNeed(Folder.at(cluster.spill.folder), spill, advice, is_spill=True)
+
+
+def _spill_bytes(needs: Footprint, cluster: Cluster) -> int:
+    return max(0, needs.store_bytes - int(SPILL_THRESHOLD * sum(node.store_bytes for node in cluster.nodes)))
+
+
+def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
+    facts = planner.facts
+    outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
+    outer *= _ROUNDING_COPIES if planner.scope.end_schemes else 1
+    samples = planner.data.draws and not (planner.data.shortfall or planner.data.are_drawn)
+    workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
+    return Footprint.of(
+        plan, cluster.nodes, workers, outer, facts.weights if samples else 0, _score_bytes(planner, plan)
+    )
+
+
+def _score_bytes(planner: Planner, plan: Plan) -> int:
+    """Of the batch whose attention takes the most."""
+    lengths = planner.data.lengths
+    batches = {(len(batch), lengths[batch[0]]) for shard in plan.execution.shards for batch in shard.batches}
+    config = planner.facts.namer.skeleton.model.config
+    dtype = getattr(torch, plan.execution.compute_dtype)
+    return max(
+        (rows * length * attention_bytes_per_token(config, dtype, length) for rows, length in batches), default=0
+    )
+
+
+def _work_bytes(planner: Planner, needs: Footprint) -> int:
+    layout = planner.layout
+    saves = min(_SAVES, len(planner.facts.layers) - 1)
+    return layout.output_bytes - sum(entry.nbytes for entry in layout.passed.values()) + saves * needs.save_bytes
+
+
+def _shares(planner: Planner) -> Iterator[Share]:
+    """Modules that differ only in their numbers are counted together."""
+    scope, layout = planner.scope, planner.layout
+    weights: Counter[str] = Counter()
+    for key, weight in planner.facts.checkpoint.weights.items():
+        weights[module_of(key)] += math.prod(weight.shape)
+    totals: dict[tuple[str, str], list[int]] = {}
+    for module, size in layout.module_bytes.items():
+        fate, count = "FP8, as it is" if module in layout.declaration.fp8 else "float", weights[module]
+        if treatment := scope.quantized.get(module):
+            candidate = scope.candidates[module]
+            fate, count = f"{treatment.method}, {treatment.scheme}", candidate.rows * candidate.columns
+        root = planner.facts.extra_layers.get(module)
+        name = f"{root}.*" if root else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
+        total = totals.setdefault((fate, name), [0, 0, 0])
+        total[:] = total[0] + 1, total[1] + count, total[2] + size
+    for (fate, name), total in sorted(totals.items(), key=lambda item: -item[1][2]):
+        yield Share(name, fate, *total)

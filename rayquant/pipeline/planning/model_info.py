@@ -1,0 +1,253 @@
+"""What the config and the headers say about a model."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import NamedTuple
+
+import torch
+
+from rayquant.calibration.rows import Vocabulary
+from rayquant.errors import RayquantError
+from rayquant.formats.checkpoint import Checkpoint
+from rayquant.formats.containers.safetensors import DTYPES
+from rayquant.formats.encodings import check_readable
+from rayquant.models.discovery.discover import discover
+from rayquant.models.hf.config import Config, context_length, load_config, load_tokenizer, vocabulary_size
+from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.quiet import quiet_transformers
+from rayquant.models.structure import LayerStructure, ModelNames
+from rayquant.models.weights.key_mapping import Namer, projection_shapes, without_converted
+from rayquant.models.weights.wrapped_names import nearest_first, unwrapped
+from rayquant.pipeline.source import Source
+
+_FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+# Under tensor parallelism these are cut along their columns, and other linears along their rows or not at all.
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "w2", "wo_b", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out"}
+_NEAREST_KEYS = 100
+_NUMBERED_LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A linear that can be quantized."""
+
+    rows: int
+    columns: int
+    layer: int | None
+    """None in a layer that the model does not run, such as one for multi-token prediction."""
+    name: str
+    """In its layer. All routed experts go by their module's."""
+    experts: str = ""
+    """For a routed expert, the name on disk of all those of its layer."""
+    splits_columns: bool = False
+
+
+class End(NamedTuple):
+    """The embedding or the head."""
+
+    name: str
+    """Of its weight, in the model."""
+    module: str
+    """In an output that stores both."""
+    key: str
+    """Where the source has its weight. Tied ends have the same."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    dtype: str
+    layers: tuple[LayerStructure, ...]
+    names: ModelNames
+    namer: Namer
+    checkpoint: Checkpoint
+    model_type: str = ""
+    """As config.json has it, such as kimi_k2."""
+
+    @classmethod
+    @quiet_transformers()
+    def of(cls, source: Source) -> "ModelFacts":
+        config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
+        dtype = model_dtype(source, config)
+        skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
+        layers, namer = discover(skeleton), Namer(skeleton)
+        names = matched_names(namer, checkpoint, layers)
+        structures = tuple(map(without_converted, layers, names.layers))
+        return cls(dtype, structures, names, namer, checkpoint, str(source.config.get("model_type")))
+
+    def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
+        """By their names in the output."""
+        found: dict[str, Candidate] = {}
+
+        def add(module: str, shape: tuple[int, ...], layer: int | None, name: str, experts: str = "") -> None:
+            found[module] = Candidate(
+                shape[0], shape[1], layer, name, experts, module.rpartition(".")[2] in _ROW_PARALLEL
+            )
+
+        for index, (layer, names) in enumerate(zip(self.layers, self.names.layers, strict=True)):
+            for linear in layer.linears:
+                add(names.module(linear), (linear.rows, linear.columns), index, linear.name)
+            if layer.experts and (experts := names.experts):
+                for projection, shape in zip(experts.projections, projection_shapes(layer.experts), strict=True):
+                    for expert in range(layer.experts.count):
+                        add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
+        # In an extra layer, the linears that are named as those of a real one.
+        kinds = {within_layer(module) for module in found} if extra_layers else set()
+        for module in self.extra_layers if extra_layers else ():
+            weight = self.checkpoint.weights.get(f"{module}.weight")
+            if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
+                routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
+                add(module, self.checkpoint.shape(f"{module}.weight"), None, module, routed[1] if routed else "")
+        return found
+
+    @cached_property
+    def ends(self) -> tuple[End, End]:
+        """The embedding and the head."""
+
+        def end(module: str) -> End:
+            key = self.names.outer[name := f"{module}.weight"]
+            return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
+
+        return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
+
+    def end_candidate(self, end: End) -> Candidate:
+        if end.name in self.names.converted:
+            raise RayquantError(f"{end.module} cannot be quantized, since transformers converts it as it loads.")
+        rows, columns = self.namer.tensors[end.name].shape
+        return Candidate(rows, columns, None, end.name)
+
+    @cached_property
+    def weights(self) -> int:
+        """How many the checkpoint has in all."""
+        return sum(math.prod(weight.shape) for weight in self.checkpoint.weights.values())
+
+    def layer_of(self, module: str) -> int | None:
+        """The decoder layer that a module on disk belongs to."""
+        match = _NUMBERED_LAYER.match(f"{module}._")
+        return self._layer_roots.get(match[1]) if match else None
+
+    def spellings(self, module: str) -> list[str]:
+        """Its name on disk, and any other that it has in a loader's memory."""
+        if (numbered := _NUMBERED_LAYER.match(module)) and numbered[1] in self._extra_roots:
+            return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
+        name, as_is = self.namer.name_of(f"{module}.weight")
+        return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
+
+    @property
+    def unsolved_linears(self) -> list[str]:
+        """Those that no job quantizes, by their names in transformers' memory, which a checkpoint need not have."""
+        skeleton, layers = self.namer.skeleton, enumerate(self.layers)
+        solved = {f"{skeleton.layers_name}.{index}.{one.name}" for index, layer in layers for one in layer.linears}
+        linears = (name for name, module in skeleton.model.named_modules() if isinstance(module, torch.nn.Linear))
+        return [name for name in linears if name not in solved]
+
+    @cached_property
+    def extra_layers(self) -> dict[str, str]:
+        """The modules outside the decoder layers that transformers ignores, each with the root of its tree."""
+        found = {}
+        for key, weight in self.checkpoint.weights.items():
+            module, numbered = module_of(key), _NUMBERED_LAYER.match(key)
+            tree = re.match(r"(.+\.)?mtp(?=\.)", key)
+            root = tree[0] if tree else numbered[1] if numbered else None
+            if root and len(weight.shape) > 1 and self.layer_of(module) is None and root not in self._known_roots:
+                found[module] = root
+        return found
+
+    @cached_property
+    def _extra_roots(self) -> set[str]:
+        return set(self.extra_layers.values())
+
+    @cached_property
+    def _known_roots(self) -> set[str]:
+        """Numbered blocks that hold a tensor of the model, such as a vision tower's."""
+        first = {match[1]: key for key in self.checkpoint.weights if (match := _NUMBERED_LAYER.match(key))}
+        return {root for root, key in first.items() if self.namer.name_of(key)[0] in self.namer.tensors}
+
+    @cached_property
+    def _layer_roots(self) -> dict[str, int]:
+        keys = ((key, index) for index, names in enumerate(self.names.layers) for key in names.keys.values())
+        return {match[1]: index for key, index in keys if (match := _NUMBERED_LAYER.match(key))}
+
+
+def matched_names(namer: Namer, checkpoint: Checkpoint, layers: Sequence[LayerStructure]) -> ModelNames:
+    """A refusal for a missing tensor shows what the checkpoint has instead."""
+    try:
+        return namer.match(checkpoint, layers)
+    except RayquantError as error:
+        if "has no tensor" not in str(error):
+            raise
+        keys = nearest_first(checkpoint.weights, str(error))[:_NEAREST_KEYS]
+        unknown = [key for key in keys if namer.name_of(key)[0] not in namer.tensors]
+        shown = ", ".join(ascii(key[:200]) for key in (unknown or keys)[:2])
+        raise RayquantError(f"{error} The nearest names that it has are {shown}.") from None
+
+
+def module_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
+    """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
+    facts = ModelFacts.of(source)
+    prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
+    if format_name.startswith(("compressed-tensors", "dense")) or not any(
+        name == prefix + key for name, key in facts.names.outer.items() if name != head.name
+    ):
+        return source, facts
+    entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
+    renamed = replace(source, entries=entries)
+    return renamed, ModelFacts.of(renamed)
+
+
+def checkpoint_of(source: Source) -> Checkpoint:
+    try:
+        if source.quantization:
+            check_readable(source.quantization)
+        return Checkpoint.of(source.entries, source.quantization).padded(source.paddings)
+    except RayquantError as error:
+        raise RayquantError(f"{source.folder} cannot be read: {error}") from None
+
+
+def vocabulary_of(source: Source) -> Vocabulary:
+    """The tokenizer is loaded only if there is text to encode."""
+    config = load_config(source.folder, source.config, source.trusted)
+    tokenizer = cache(partial(load_tokenizer, source.folder, source.trusted))
+    return Vocabulary(vocabulary_size(config), context_length(config), tokenizer)
+
+
+def within_layer(module: str) -> str:
+    match = _NUMBERED_LAYER.match(module)
+    return re.sub(r"\.\d+\.", ".", match[2]) if match else module
+
+
+def with_own_names(source: Source) -> Source:
+    return replace(source, entries=unwrapped(source.entries))
+
+
+def with_dtype(source: Source, settled: str | None) -> Source:
+    """With a config that states the dtype, so that every loader of the output uses the job's."""
+    stated = source.config.get("dtype") or source.config.get("torch_dtype")
+    if stated in _FLOAT_DTYPES:
+        return source
+    dtype = settled or model_dtype(source, load_config(source.folder, source.config, source.trusted))
+    keys = ["dtype", "torch_dtype"] if "torch_dtype" in source.config else ["dtype"]
+    return replace(source, config=source.config | dict.fromkeys(keys, dtype))
+
+
+def model_dtype(source: Source, config: Config) -> str:
+    """The config's, or else that of most weights. By their number, since each layer may have a small float32 router."""
+    stored: Counter[str] = Counter()
+    for key, entry in source.entries.items():
+        if len(entry.shape) > 1 and "scale" not in key:
+            stored[DTYPES[entry.dtype][0]] += math.prod(entry.shape)
+    # Beside quantized linears, a float32 head and routers can outnumber the embedding.
+    if source.quantization and stored.keys() & {"bfloat16", "float16"}:
+        del stored["float32"]
+    stated = (str(part.dtype).removeprefix("torch.") for part in (config, config.get_text_config()))
+    for dtype in (*stated, *(name for name, _ in stored.most_common())):
+        if dtype in _FLOAT_DTYPES:
+            return dtype
+    raise RayquantError(f"{source.folder} holds no bfloat16, float16 or float32 weights.")

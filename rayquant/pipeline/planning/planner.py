@@ -1,0 +1,106 @@
+"""From settings and a source to a plan. Whatever can be refused is refused here, and nothing is written."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from rayquant.blueprint import Cluster, Plan, Recipe
+from rayquant.errors import RayquantError
+from rayquant.formats import engines
+from rayquant.models.hf.config import attention_heads
+from rayquant.pipeline.planning import family_limits, mlp_padding
+from rayquant.pipeline.planning.earlier_run import EarlierRun
+from rayquant.pipeline.planning.job_data import JobData
+from rayquant.pipeline.planning.model_info import with_dtype, with_own_names
+from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.planning.partition import compute_dtype, memory_budget, plan_execution
+from rayquant.pipeline.source import Source
+from rayquant.settings import Settings
+
+
+class Planner:
+    def __init__(self, settings: Settings, source: Source, earlier: EarlierRun | None = None) -> None:
+        earlier = earlier or EarlierRun()
+        source = with_dtype(with_own_names(source), earlier.model_dtype)
+        self.source, self.scope = mlp_padding.fitted(settings, source)
+        self.settings, self.facts = settings, self.scope.facts
+        self.layout = Layout(self.scope)
+        self.quantization_config = self.layout.quantization_config
+        family_limits.check_expert_coverage(self.layout)
+        self.data = JobData.read(settings, source, self.facts, earlier.digests)
+        self.heads = attention_heads(self.facts.namer.skeleton.model.config)
+        if (self.heads or 0) % settings.tensor_parallel:
+            raise RayquantError(
+                f"The model's {self.heads} heads cannot be split over {settings.tensor_parallel} ranks."
+            )
+        if (stop := settings.stop_after_layer) is not None and stop >= (layers := len(self.facts.layers)):
+            raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {layers - 1}.")
+
+    def plan(self, cluster: Cluster) -> Plan:
+        settings, facts, hardware = self.settings, self.facts, cluster.hardware
+        room = memory_budget(settings, hardware)
+        self.data = self.data.fitted(facts.weights * compute_dtype(hardware, facts.dtype).itemsize, room)
+        least = settings.min_expert_tokens
+        recipe = Recipe(
+            method=settings.method,
+            format=settings.format,
+            damping=settings.damping,
+            min_expert_tokens=max(1, math.ceil(least * sum(self.data.lengths) if least < 1 else least)),
+            max_expert_tokens=settings.max_expert_tokens,
+            rounding=settings.rounding,
+            seed=settings.seed,
+            treatments=self.scope.treatments,
+            ends={end.name: scheme for end, scheme in self.scope.end_schemes.items() if settings.rounding},
+            starved_experts=settings.starved_experts,
+            calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
+            adapter_rank=settings.adapter_rank,
+        )
+        execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
+        return Plan(recipe, execution, facts.dtype, self.scope.layers, facts.names, self.quantization_config)
+
+    def layer_weights(self) -> list[int]:
+        """How many weights each layer has to quantize."""
+        counts: Counter[int | None] = Counter()
+        for candidate in map(self.scope.candidates.__getitem__, self.scope.quantized):
+            counts[candidate.layer] += candidate.rows * candidate.columns
+        return [counts[layer] for layer in range(len(self.facts.layers))]
+
+    def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
+        """Those that serve the output, or would with this `group_size`."""
+        scope, declared = self.scope, self.layout.declaration
+        units = {module: group_size or treatment.scheme.group_size for module, treatment in scope.quantized.items()}
+        units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
+        split = {(scope.candidates[m].columns, unit) for m, unit in units.items() if scope.candidates[m].splits_columns}
+        return engines.tensor_parallel_sizes(self.layout.for_engines, split, self.heads)
+
+    def headline(self, cluster: Cluster) -> str:
+        data, schemes = self.data, self.layout.declaration.schemes
+        sampled = f", {data.sampled_tokens:,} of them self-sampled" if data.sampled_tokens else ""
+        rows = f" on {len(data.lengths):,} rows ({sum(data.lengths):,} tokens{sampled})" if data.lengths else ""
+        return (
+            f"{self.settings.method}{rows}: {'; '.join(map(str, schemes))}, {self.settings.format} format; "
+            f"{cluster.workers} x {cluster.hardware.processor}."
+        )
+
+    def cautions(self) -> Iterator[str]:
+        """What the user would otherwise find out only after the job."""
+        yield from self.data.cautions
+        yield from self.source.cautions()
+        if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
+            yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
+        if self.source.paddings:
+            widths = " and ".join(
+                f"{key} is {width}" for key, width in mlp_padding.widths_of(self.source.config).items()
+            )
+            yield f"To fit each rank, MLPs are widened with zero channels: {widths}."
+        if not self.settings.rounding:
+            return
+        yield from self.layout.engine_cautions()
+        if self.settings.adapter_rank:
+            yield "The adapter goes to the folder adapter. Engines apply it only when they are told to."
+        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (32, 64) if g < self.scope.scheme.group_size)
+        largest_groups = {ranks[-1]: g for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes}
+        if better := [f"{g} would allow {ranks}" for ranks, g in sorted(largest_groups.items())]:
+            served = ", ".join(map(str, sizes))
+            yield f"It serves at tensor-parallel sizes {served}; a group size of {', and '.join(better)}."

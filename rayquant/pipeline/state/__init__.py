@@ -1,0 +1,1 @@
+"""What a job keeps between runs: its identity, its leases and its work directory."""

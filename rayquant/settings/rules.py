@@ -1,0 +1,68 @@
+"""Per-module rules of a recipe, and the presets that are made of them."""
+
+import fnmatch
+import reprlib
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from rayquant.errors import RayquantError
+from rayquant.settings import patterns
+
+
+def from_digits(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
+
+
+Bits = Annotated[Literal[2, 3, 4, 8], BeforeValidator(from_digits)]
+GroupSize = Annotated[Literal[16, 32, 48, 64, 80, 96, 112, 128, -1] | None, BeforeValidator(from_digits)]
+
+
+class Rule(BaseModel):
+    """What is not set is the job's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    match: str = Field(max_length=10_000)
+    """A glob over a linear's whole name in the checkpoint, or `re:` and a regular expression."""
+    keep: Literal["float", "source"] | None = None
+    """A float linear may be rescaled with its neighbours. One kept as the source has it keeps its bytes."""
+    bits: Bits | None = None
+    group_size: GroupSize = None
+    asymmetric: bool | None = None
+    method: Literal["refined", "gptq", "awq", "rtn"] | None = None
+    clip: bool | None = None
+    weight_term: bool | None = None
+
+    @property
+    def pattern(self) -> str:
+        return self.match.removeprefix("re:") if self.match.startswith("re:") else fnmatch.translate(self.match)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            patterns.check_syntax(self.pattern)
+        except ValueError as error:
+            raise ValueError(f"{reprlib.repr(self.match)} is not a regular expression ({error})") from None
+        if self.keep and (others := self.model_dump(exclude_none=True, exclude={"match", "keep"})):
+            raise ValueError(f"a module that is kept is not quantized, so it cannot have {min(others)}")
+        return self
+
+
+def check_matching_time(rules: Sequence[Rule], names: Collection[str]) -> None:
+    """A glob is translated so that it cannot backtrack much, and needs no trial."""
+    expressions = [rule.pattern for rule in rules if rule.match.startswith("re:")]
+    if (slow := patterns.first_slow(expressions, names)) is not None:
+        raise RayquantError(
+            f"The rule for 're:{expressions[slow]}' takes too long to match; "
+            "avoid a repeat inside a repeat, such as (.*)*."
+        )
+
+
+_ATTENTION = r"re:.*\.(self_attn|self_attention|attn|attention|linear_attn)\..*"
+PRESETS = {
+    "experts-only": (Rule(match="*.experts.*"), Rule(match="*", keep="float")),
+    "attention-8bit": (Rule(match=_ATTENTION, bits=8, asymmetric=False),),
+    "keep-attention": (Rule(match=_ATTENTION, keep="source"),),
+}
