@@ -18,7 +18,7 @@ from rayquant.settings import (
 INTRODUCTION = """\
 # Settings
 
-<!-- Written by scripts/settings_page.py from rayquant/settings.py. -->
+<!-- Written by scripts/settings_page.py from rayquant/settings/__init__.py. -->
 
 Each setting is a flag (`--group-size 64`), a key in a YAML recipe passed with `--config` (`group_size: 64`), and a
 keyword argument in Python. Flags and keywords override the recipe. Relative paths start from the current folder.

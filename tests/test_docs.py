@@ -48,7 +48,7 @@ def test_the_walkthrough(with_stand_ins, tmp_path):
         result = CliRunner().invoke(app, words)
         assert result.exit_code == 0, result.output
         outputs[words[0]] = result.stdout
-    assert list(outputs) == ["plan", "quantize", "status", "eval", "export", "generate"]
+    assert list(outputs) == ["plan", "quantize", "status", "verify", "eval", "export", "generate"]
     assert "Stopped: gptq, 1 of 2 layers" in outputs["status"]
     assert "KL 0.00" in outputs["eval"]
     assert (tmp_path / "granite-4bit/rayquant-report.html").exists()
