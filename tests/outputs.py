@@ -107,9 +107,21 @@ def read_gemv(leaves, config):
     return codes, scales, (-offsets / scales).round()
 
 
+def linear_tensors(folder):
+    """With gpt-oss's `w13_*`, whose rows are gate's and up's in turn, and its `w2_*` named as linears."""
+    tensors = {}
+    for key, tensor in tensors_of(folder).items():
+        if ".w13_" in key:
+            tensors[key.replace(".w13_", ".gate_proj.")] = tensor[0::2]
+            tensors[key.replace(".w13_", ".up_proj.")] = tensor[1::2]
+        else:
+            tensors[key.replace(".w2_", ".down_proj.")] = tensor
+    return tensors
+
+
 def float_tensors(folder):
     config, floats, packed = config_of(folder).get("quantization_config"), {}, {}
-    for key, tensor in tensors_of(folder).items():
+    for key, tensor in linear_tensors(folder).items():
         module, _, leaf = key.rpartition(".")
         if leaf in PACKED_LEAVES or tensor.dtype == torch.float8_e4m3fn:
             packed.setdefault(module, {})[leaf] = tensor

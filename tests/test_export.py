@@ -89,7 +89,7 @@ def test_mixed_schemes_and_extra_layers_keep_their_declarations(tmp_path):
         ("llama", {"head_bits": 8, "embedding_bits": 4}),
         ("mixtral", {"format": "compressed-tensors-fp8", "group_size": -1}),
         ("granitemoe", {"format": "awq-gemv-fast"}),
-        ("gpt_oss", {"format": "gptq"}),
+        ("gpt_oss", {"format": "gptq", "engine": "rayquant"}),
         ("gpt2", {}),
     ],
 )

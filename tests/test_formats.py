@@ -13,6 +13,7 @@ from outputs import (
     float_model,
     float_tensors,
     is_ignored,
+    linear_tensors,
     load_strictly,
     read_fields,
     tensors_of,
@@ -179,7 +180,7 @@ def test_loaders_that_would_give_wrong_outputs_are_named_up_front(quantize, mode
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_stacked_experts_are_written_one_linear_each(quantize, models, family):
     source = models(family)
-    tensors = tensors_of(quantize(source, method="rtn", calibration=None))
+    tensors = linear_tensors(quantize(source, method="rtn", calibration=None))
     prefix = f"model.layers.1.{'mlp' if family == 'gpt_oss' else 'block_sparse_moe'}.experts.3"
     assert all(f"{prefix}.{name}_proj.weight_packed" in tensors for name in ("gate", "up", "down"))
     assert max(tensor.ndim for tensor in tensors.values()) == 2

@@ -22,7 +22,7 @@ CONFIGS = Path(__file__).parent.parent / "configs"
     ("family", "settings"),
     [
         ("llama", {"format": "gptq", "bits": 3, "asymmetric": True}),
-        ("gpt_oss", {"format": "awq"}),
+        ("gpt_oss", {"format": "awq", "engine": "rayquant"}),
         ("deepseek_v3", {"preset": "attention-8bit"}),
     ],
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rayquant.errors import RayquantError
-from rayquant.formats import adapter, scaled_floats
+from rayquant.formats import adapter, fused_experts, scaled_floats
 from rayquant.formats.containers.safetensors import Entry, Padding
 from rayquant.formats.registry import format_of
 
@@ -54,6 +54,7 @@ def check_readable(quantization: Quantization) -> None:
 
 def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) -> dict[str, Weight]:
     """Scales and the like are taken into the weight that they belong to, and every other tensor stands for itself."""
+    entries = fused_experts.unfused(entries)
     left, weights = dict(entries), {}
     method = quantization.get("quant_method") if quantization else None
     layout, blocks = format_of(quantization or {}), _declared_blocks(quantization or {})

@@ -2,6 +2,7 @@
 
 from rayquant.formats.engines.limits import LIMITS, obstacles, tensor_parallel_sizes, verdicts
 from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output, Shape
+from rayquant.formats.engines.results import engine_verdicts
 
 __all__ = [
     "ENGINES",
@@ -13,6 +14,7 @@ __all__ = [
     "Limit",
     "Output",
     "Shape",
+    "engine_verdicts",
     "obstacles",
     "tensor_parallel_sizes",
     "verdicts",

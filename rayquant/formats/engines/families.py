@@ -1,11 +1,16 @@
-"""What the engines' own code for a family needs, beyond what a format and a scheme decide."""
+"""What the engines' own code for a family needs, beyond what a format and a scheme decide.
+
+scripts/compatibility/check_engines.py holds these declarations to what that code does.
+"""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rayquant.formats.engines.output import SGLANG, VLLM, Limit, Output
+
+SHARED_EXPERTS = re.compile(r"(?P<block>.+)\.shared_experts?\.\w+")
 
 
 class FloatLinears(NamedTuple):
@@ -15,13 +20,15 @@ class FloatLinears(NamedTuple):
     """A regular expression for the end of their names."""
     engines: tuple[str, ...]
     reason: str
+    formats: str = ""
+    """A regular expression for the start of the names of the formats that it holds for."""
 
-    def matches(self, module: str) -> bool:
-        return bool(re.search(rf"\.{self.pattern}$", module))
+    def matches(self, module: str, format_name: str) -> bool:
+        return bool(re.match(self.formats, format_name) and re.search(rf"\.{self.pattern}$", module))
 
     def limit(self) -> Limit:
         def applies(output: Output) -> bool:
-            return output.quantizes(rf"\.{self.pattern}$")
+            return any(self.matches(name, output.format) for name in (*output.declared.linears, *output.declared.fp8))
 
         remedy = f"put the rule {{match: 're:.*{self.pattern}', keep: float}} first"
         return Limit(self.engines, self.reason, applies, silent=True, remedy=remedy)
@@ -31,20 +38,118 @@ class FloatLinears(NamedTuple):
 class Family:
     floats: Sequence[FloatLinears] = ()
     limits: Sequence[Limit] = ()
+    expert_parallel_limits: Sequence[Limit] = ()
+    """Those that hold only with expert parallelism, where the engine then fails."""
+    draft_layer: str = ""
+    """What SGLang calls the layer for multi-token prediction. If a real layer has that name, the two are made alike."""
+    always_fuses_shared: bool = False
+    """Whether SGLang takes the shared expert for one more routed expert even where it is float and those are not."""
+    has_fused_experts: bool = False
+    """Whether vLLM reads its experts only in the layout of `formats.fused_experts`."""
+    renames: Sequence[tuple[str, str]] = ()
+    """Substitutions, each of which turns the name of a linear into one that an engine looks for in the config."""
 
     @property
     def all_limits(self) -> list[Limit]:
         return [*(floats.limit() for floats in self.floats), *self.limits]
 
 
+def _shared_schemes(output: Output) -> set[tuple[object, object]]:
+    """For each layer with a shared expert: its scheme and the routed experts', with None for floats."""
+    declared = output.declared
+    schemes = dict.fromkeys(declared.floats) | dict.fromkeys(declared.fp8, "FP8") | dict(declared.linears)
+    shared = ((match["block"], scheme) for name, scheme in schemes.items() if (match := SHARED_EXPERTS.fullmatch(name)))
+    return {
+        (scheme, declared.experts.get(f"{block}.experts")) for block, scheme in shared if block in output.moe_blocks
+    }
+
+
+def _has_quantized_head(output: Output) -> bool:
+    return bool(output.declared.head)
+
+
+_FUSED_SHARED = "it runs the shared expert as one more routed expert, so the two must have one scheme"
+_SHARED_REMEDY = "give both the same rule"
+_SHARED_LIKE_ROUTED = Limit(
+    (SGLANG,),
+    _FUSED_SHARED,
+    lambda o: any(shared != routed for shared, routed in _shared_schemes(o)),
+    silent=True,
+    remedy=_SHARED_REMEDY,
+)
+_SHARED_FLOAT_OR_LIKE_ROUTED = _SHARED_LIKE_ROUTED._replace(
+    applies=lambda o: any(shared and routed and shared != routed for shared, routed in _shared_schemes(o))
+)
+_SYMMETRIC_LATENTS = Limit(
+    (SGLANG,),
+    "it cannot decode a kv_b_proj with zero points in compressed-tensors",
+    lambda o: (
+        o.is_compressed_tensors
+        and any(name.endswith(".kv_b_proj") and not scheme.symmetric for name, scheme in o.declared.linears.items())
+    ),
+    remedy="keep kv_b_proj symmetric",
+)
 _INDEXER = FloatLinears(
     "indexer.(wk|weights_proj)", (VLLM, SGLANG), "it builds the indexer's wk and weights_proj only as floats"
 )
+_DEEPSEEK = Family(limits=[_SHARED_FLOAT_OR_LIKE_ROUTED, _SYMMETRIC_LATENTS], draft_layer="model.decoder")
 
 # By the text model's `model_type`.
 FAMILIES = {
-    "deepseek_v32": Family(floats=[_INDEXER]),
-    "glm_moe_dsa": Family(floats=[_INDEXER]),
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": replace(_DEEPSEEK, floats=[_INDEXER]),
+    "glm_moe_dsa": replace(_DEEPSEEK, floats=[_INDEXER]),
+    "deepseek_v4": Family(
+        floats=[
+            FloatLinears(
+                "(compressor.(wkv|wgate)|indexer.weights_proj)",
+                (VLLM, SGLANG),
+                "it builds the compressors and the indexer's weights_proj only as floats",
+            )
+        ],
+    ),
+    "glm4_moe": Family(
+        limits=[_SHARED_LIKE_ROUTED],
+        expert_parallel_limits=[
+            Limit(
+                (SGLANG,),
+                "it builds a shared expert of its own only from floats or AWQ",
+                lambda o: "awq" not in o.format and any(shared for shared, _ in _shared_schemes(o)),
+            )
+        ],
+        draft_layer="model.decoder",
+        always_fuses_shared=True,
+    ),
+    "gpt_oss": Family(
+        limits=[
+            Limit(
+                (VLLM,),
+                "it reads gpt-oss's experts only as symmetric integers in compressed-tensors",
+                lambda o: o.expert_schemes and not o.has_fused_experts,
+                silent=True,
+            )
+        ],
+        has_fused_experts=True,
+    ),
+    "llama4_text": Family(
+        floats=[
+            FloatLinears(
+                "self_attn.[qkv]_proj",
+                (VLLM, SGLANG),
+                "it does not reorder all that Llama 4's packed q and k consist of",
+            )
+        ],
+    ),
+    "qwen3_next": Family(
+        floats=[
+            FloatLinears(
+                "in_proj_(qkvz|ba)", (SGLANG,), "it cuts a packed in_proj_qkvz or in_proj_ba wrongly over several GPUs"
+            )
+        ],
+        limits=[_SHARED_FLOAT_OR_LIKE_ROUTED],
+        draft_layer="model.layers.0",
+    ),
 }
 
 

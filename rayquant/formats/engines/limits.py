@@ -82,8 +82,8 @@ LIMITS = (
         lambda o: o.is_gptq and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
     ),
     Limit(
-        (VLLM, SGLANG, GPTQMODEL),
-        "no integer layout is known to load for experts with biases",
+        (SGLANG, GPTQMODEL),
+        "it has no layout for quantized experts with biases",
         lambda o: o.expert_schemes and o.expert_biases,
     ),
     Limit(

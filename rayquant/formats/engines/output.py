@@ -1,6 +1,5 @@
 """A checkpoint as an engine sees it."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +8,8 @@ from rayquant.formats.declaration import Declaration
 from rayquant.kernels.scheme import Scheme
 
 VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
+# The other two can be made to refuse what they would load wrongly.
+SERVERS = (VLLM, SGLANG)
 
 
 class Shape(NamedTuple):
@@ -33,8 +34,11 @@ class Output:
     declared: Declaration
     family: str = "llama"
     """The text model's `model_type`."""
-    wrapper: str = ""
-    """The `model_type` of the multimodal model around it, if there is one."""
+    model_type: str = "llama"
+    """As config.json has it."""
+    is_multimodal: bool = False
+    fates: frozenset[str] = frozenset()
+    """How each kind of linear is stored, as in `mlp.experts.up_proj: int4`."""
     conv1d: bool = False
     """Whether transformers holds the linears as GPT-2's `Conv1D`."""
     converts_floats: bool = False
@@ -51,6 +55,10 @@ class Output:
     """Whether transformers can load this family's experts from one linear each."""
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     expert_biases: bool = False
+    has_fused_experts: bool = False
+    """Whether they are stored in the layout of `formats.fused_experts`."""
+    moe_blocks: frozenset[str] = frozenset()
+    """The modules, on disk, that hold routed experts."""
     has_adapter: bool = False
     shapes: frozenset[Shape] = frozenset()
     ranks: int = 1
@@ -70,10 +78,6 @@ class Output:
     @property
     def has_int8_inputs(self) -> bool:
         return self.uses(lambda scheme: scheme.int8_inputs)
-
-    def quantizes(self, pattern: str) -> bool:
-        """Whether a linear whose name has this pattern in it is packed, or kept as FP8."""
-        return any(map(re.compile(pattern).search, (*self.declared.linears, *self.declared.fp8)))
 
     def uses(self, kind: Callable[[Scheme], bool]) -> bool:
         return any(map(kind, self.declared.schemes))

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from rayquant.errors import RayquantError
 from rayquant.formats.engines.limits import obstacles
-from rayquant.formats.engines.output import ENGINES, SGLANG, VLLM, Output
-
-# The other two are made to refuse what they would load wrongly.
-SERVERS = (VLLM, SGLANG)
+from rayquant.formats.engines.output import ENGINES, SERVERS, Output
 
 
 def targets(asked: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from rayquant.errors import RayquantError
 from rayquant.models.hf.meta_model import Skeleton
@@ -26,10 +26,10 @@ def needs_float_weights(skeleton: Skeleton, structures: Sequence[LayerStructure]
     return False
 
 
-def wrapper_type(skeleton: Skeleton) -> str:
-    """The `model_type` of a multimodal model. Empty for a text model."""
+def is_multimodal(skeleton: Skeleton) -> bool:
+    """AutoModelForCausalLM does not load such a model whole."""
     config = skeleton.model.config
-    return "" if config.get_text_config() is config else str(config.model_type)
+    return config.get_text_config() is not config and type(config) in AutoModelForImageTextToText._model_mapping
 
 
 def refuse_saving(model: nn.Module) -> None:

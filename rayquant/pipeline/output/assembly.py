@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.containers.safetensors import Entry
+from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output import weight_files as shards
 from rayquant.pipeline.planning.model_info import module_of
 from rayquant.pipeline.planning.output_spec import Layout
@@ -23,7 +24,7 @@ class Assembler:
         self, layout: Layout, source: Source, work: Folder, writer: shards.ShardWriter, shard_bytes: int
     ) -> None:
         self.layout, self.source, self.work, self.writer = layout, source, work, writer
-        files = shards.cut_shards(layout.module_bytes, shard_bytes)
+        files = expert_fusion.cut_shards(layout, shard_bytes)
         writer.out.begin(weight_files=files)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
@@ -40,7 +41,7 @@ class Assembler:
         for name, (modules, needed) in list(self._waiting.items()):
             if needed <= self._committed:
                 del self._waiting[name]
-                self.writer.start(name, self._take(modules))
+                self.writer.start(name, expert_fusion.fused(self.layout, self._take(modules)))
         self.writer.raise_failure()
 
     def finish(self) -> shards.Weights:

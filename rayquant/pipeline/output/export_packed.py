@@ -14,6 +14,7 @@ from rayquant.formats.checkpoint import spec_of
 from rayquant.formats.engines.targets import check_targets
 from rayquant.formats.registry import FORMATS, blank_tensors, format_of
 from rayquant.kernels.scheme import Scheme
+from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output.export_dense import decoded_tensor
 from rayquant.pipeline.output.weight_files import Pending, as_bytes, copied
 from rayquant.pipeline.planning.model_info import ModelFacts, module_of
@@ -59,7 +60,7 @@ class Repacking:
             for leaf, blank in blanks(candidate.rows, candidate.columns, scheme).items():
                 spec = spec_of(blank.dtype, blank.shape)
                 tensors[f"{module}.{leaf}"] = Pending(spec, partial(self._chunks, module, leaf))
-        return tensors
+        return expert_fusion.fused(self.layout, tensors)
 
     def _stored(self, module: str) -> tuple[Scheme, bool]:
         """The scheme that the config declares, and whether the zero points are in fact symmetric."""

@@ -12,7 +12,8 @@ from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.declaration import fused_name
-from rayquant.formats.engines.families import Family, family_of
+from rayquant.formats.engines.families import SHARED_EXPERTS, Family, family_of
+from rayquant.formats.engines.output import SGLANG
 from rayquant.formats.engines.targets import targets
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.scheme import Scheme
@@ -25,6 +26,7 @@ from rayquant.settings.rules import Rule
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 # The streams whose statistics a job has, by what its own method calibrates on. Any Gram matrix serves gptq.
 _SUPPLIES = {"nothing": {"rtn"}, "quantized": {"rtn", "gptq"}, "source": {"rtn", "gptq", "awq"}}
+_IN_LAYER = re.compile(r"(?P<layer>.*?\.\d+)\.(?P<name>.+)")
 
 
 class GroupMisfit(RayquantError):
@@ -82,20 +84,42 @@ class Scope:
     def family(self) -> Family:
         return family_of(self.facts.namer.skeleton.text_config.model_type)
 
+    def draft_name(self, module: str) -> str | None:
+        """What SGLang calls a module of the layer for multi-token prediction."""
+        in_layer = _IN_LAYER.fullmatch(module)
+        if self.family.draft_layer and in_layer and in_layer["layer"].startswith(self._draft_roots):
+            return f"{self.family.draft_layer}.{in_layer['name']}"
+        return None
+
+    @cached_property
+    def _draft_roots(self) -> tuple[str, ...]:
+        return tuple(set(self.facts.extra_layers.values()))
+
     def _must_stay_float(self, module: str) -> bool:
         """For one of the engines that the output is made for."""
         engines = set(targets(self.settings.engine))
-        return any(floats.matches(module) for floats in self.family.floats if engines & set(floats.engines))
+        needed = (floats for floats in self.family.floats if engines & set(floats.engines))
+        return any(floats.matches(module, self.settings.format) for floats in needed)
 
     def _with_family_rules(self, rules: dict[str, Rule]) -> dict[str, Rule]:
         """The family's needs come before a preset, and after the user's own rules."""
-        weights = self.facts.checkpoint.weights
-        changed = dict(rules)
-        for module in filter(self._must_stay_float, rules) if self.family.floats else ():
-            is_float = rules[module].keep and weights[f"{module}.weight"].encoding == "plain"
-            if not is_float and rules[module] not in self.settings.rules:
-                changed[module] = Rule(match=module, keep="float")
-        return changed
+        rules, weights = dict(rules), self.facts.checkpoint.weights
+        is_for_sglang = SGLANG in targets(self.settings.engine)
+        routed = {one.experts: rules[module] for module, one in self.candidates.items() if one.experts}
+        for module, rule in rules.items():
+            if self.candidates[module].experts or rule in self.settings.rules:
+                continue
+            shared = SHARED_EXPERTS.fullmatch(module)
+            if shared and is_for_sglang and self.family.always_fuses_shared:
+                rules[module] = routed.get(f"{shared['block']}.experts", rule)
+            elif self._must_stay_float(module) and not (rule.keep and weights[f"{module}.weight"].encoding == "plain"):
+                rules[module] = Rule(match=module, keep="float")
+        if is_for_sglang and self.facts.layer_of(self.family.draft_layer) is not None:
+            # SGLang cannot tell the two apart in the config.
+            for module, candidate in self.facts.candidates(extra_layers=True).items():
+                if twin := rules.get(self.draft_name(module) or ""):
+                    self.candidates[module], rules[module] = candidate, twin
+        return rules
 
     def _end_rules(self) -> dict[str, Rule]:
         settings, (embedding, head), rules = self.settings, self.facts.ends, {}

@@ -15,12 +15,13 @@ from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.containers.safetensors import Entry
 from rayquant.formats.declaration import Declaration, fused_name
 from rayquant.formats.engines import GPTQMODEL, VLLM, Output, Shape, verdicts
-from rayquant.formats.engines.targets import SERVERS
+from rayquant.formats.engines.output import SERVERS
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.kernels.scheme import Scheme
 from rayquant.models.hf.config import setting
-from rayquant.models.hf.loader_checks import needs_float_weights, wrapper_type
-from rayquant.pipeline.planning.model_info import Candidate, module_of
+from rayquant.models.hf.loader_checks import is_multimodal, needs_float_weights
+from rayquant.pipeline.planning.engine_names import spellings
+from rayquant.pipeline.planning.model_info import Candidate, module_of, within_layer
 from rayquant.pipeline.planning.module_table import Scope
 from rayquant.pipeline.planning.stale_scales import stale_scale_cautions, stale_scales
 
@@ -101,11 +102,11 @@ class Layout:
             if prefix := candidates[module].experts:
                 experts[prefix] = treatment.scheme
             else:
-                linears |= dict.fromkeys(self.facts.spellings(module), treatment.scheme)
+                linears |= dict.fromkeys(spellings(self.scope, module), treatment.scheme)
         floats, trees = self._float_modules()
         block = next(iter(self._fp8.values()), (128, 128))
         embedding, head = (
-            self.facts.spellings(e.module) if e in self.scope.end_schemes else [] for e in self.facts.ends
+            spellings(self.scope, e.module) if e in self.scope.end_schemes else [] for e in self.facts.ends
         )
         return Declaration(self.scope.scheme, linears, experts, floats, trees, list(self._fp8), block, head, embedding)
 
@@ -128,7 +129,9 @@ class Layout:
             self.settings.format,
             self.declaration,
             family=facts.namer.skeleton.text_config.model_type,
-            wrapper=wrapper_type(facts.namer.skeleton),
+            model_type=facts.model_type,
+            is_multimodal=is_multimodal(facts.namer.skeleton),
+            fates=self._fates(),
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
@@ -149,6 +152,8 @@ class Layout:
             experts_load_singly=facts.namer.stock_loader_stacks(first),
             expert_names=first.projections,
             expert_biases="down_proj_bias" in first.stacks or bias in self._weights,
+            has_fused_experts=self.scope.family.has_fused_experts and _can_be_fused(output),
+            moe_blocks=frozenset(module_of(one.experts) for one in self.scope.candidates.values() if one.experts),
         )
 
     def engine_cautions(self) -> list[str]:
@@ -168,6 +173,15 @@ class Layout:
                 "unless it is given --linear-backend humming and VLLM_STRICT_QUANT_SCHEME=1."
             )
         return cautions
+
+    def _fates(self) -> frozenset[str]:
+        """Group sizes are left out: they matter only to the kernels, which have limits of their own."""
+        fates = set()
+        for module in self.scope.candidates:
+            treatment = self.scope.quantized.get(module)
+            fate = _fate(treatment.scheme) if treatment else "FP8 blocks" if module in self._fp8 else "float"
+            fates.add((module in self.facts.extra_layers, within_layer(module), fate))
+        return frozenset(f"{'draft ' * is_draft}{kind}: {fate}" for is_draft, kind, fate in fates)
 
     def _served_shapes(self) -> frozenset[Shape]:
         fused: dict[str, list[Candidate]] = {}
@@ -223,11 +237,30 @@ class Layout:
         for module in modules - self._fp8.keys():
             routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
             if not {routed and routed[1], facts.extra_layers.get(module)} & trees:
-                names |= set(facts.spellings(module))
-        return sorted(names), sorted(trees)
+                names |= set(spellings(scope, module))
+        return sorted(names), sorted({name for tree in trees for name in self._tree_names(tree)})
+
+    def _tree_names(self, tree: str) -> list[str]:
+        draft = self.scope.family.draft_layer
+        is_draft = tree in self.facts.extra_layers.values()
+        if is_draft and draft and self.facts.layer_of(draft) is None:
+            return [tree, draft]
+        return [tree] if is_draft else spellings(self.scope, tree)
 
     def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:
         if not self.settings.rounding:
             return int(self._value_bytes * rows * columns)
         tensors = blank_tensors(FORMATS[self.settings.format], rows, columns, scheme)
         return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _fate(scheme: Scheme) -> str:
+    if scheme.fp8:
+        return "FP8 rows"
+    traits = {"asymmetric": not scheme.symmetric, "by rows": scheme.group_size == -1, "A8": scheme.int8_inputs}
+    return " ".join([f"int{scheme.bits}", *(trait for trait, holds in traits.items() if holds)])
+
+
+def _can_be_fused(output: Output) -> bool:
+    """vLLM's loader for that layout knows no zero points."""
+    return output.format == "compressed-tensors" and all(scheme.symmetric for scheme in output.expert_schemes)

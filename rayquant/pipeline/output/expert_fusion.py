@@ -1,0 +1,53 @@
+"""Writing experts in the layout of `formats.fused_experts`, for the families that need it."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from rayquant.formats.containers.safetensors import Spec
+from rayquant.formats.fused_experts import LEAVES, PROJECTIONS
+from rayquant.pipeline.output import weight_files
+from rayquant.pipeline.planning.model_info import module_of
+from rayquant.pipeline.planning.output_spec import Layout
+
+
+def cut_shards(layout: Layout, shard_bytes: int) -> dict[str, list[str]]:
+    """The modules of each file. Those that are fused stay together."""
+    experts = _fused_experts(layout)
+    members: dict[str, list[str]] = {}
+    for module in layout.module_bytes:
+        parent = module_of(module)
+        members.setdefault(parent if parent in experts else module, []).append(module)
+    sizes = {unit: sum(layout.module_bytes[module] for module in modules) for unit, modules in members.items()}
+    files = weight_files.cut_shards(sizes, shard_bytes)
+    return {name: [module for unit in units for module in members[unit]] for name, units in files.items()}
+
+
+def fused(layout: Layout, tensors: Mapping[str, weight_files.Pending]) -> dict[str, weight_files.Pending]:
+    """`tensors` hold all of an expert's or none."""
+    result = dict(tensors)
+    for expert in sorted(_fused_experts(layout)):
+        for name, projections in PROJECTIONS.items():
+            for leaf in LEAVES:
+                keys = [f"{expert}.{projection}.{leaf}" for projection in projections]
+                if keys[0] in result:
+                    result[f"{expert}.{name}_{leaf}"] = _interleaved([result.pop(key) for key in keys])
+    return result
+
+
+def _fused_experts(layout: Layout) -> set[str]:
+    if not (layout.settings.rounding and layout.for_engines.has_fused_experts):
+        return set()
+    return {module_of(module) for module in layout.scope.quantized if layout.scope.candidates[module].experts}
+
+
+def _interleaved(parts: list[weight_files.Pending]) -> weight_files.Pending:
+    rows, *others = parts[0].spec.shape
+
+    def chunks() -> Iterator[bytes]:
+        stored = [np.frombuffer(b"".join(part.chunks()), np.uint8).reshape(rows, -1) for part in parts]
+        yield np.stack(stored, axis=1).tobytes()
+
+    origins = [part.origin for part in parts if part.origin]
+    origin = " and ".join(origins) if len(origins) == len(parts) else None
+    return weight_files.Pending(Spec(parts[0].spec.dtype, (len(parts) * rows, *others)), chunks, origin)
