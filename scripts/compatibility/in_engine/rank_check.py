@@ -1,0 +1,53 @@
+"""One rank of an engine loads a checkpoint and its dense export, and the two models are compared."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import parameters
+from torch import Tensor, nn
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+class Loader(Protocol):
+    """An engine's loader for one checkpoint, with the model that it built."""
+
+    model: nn.Module
+
+    def load(self, watch: Callable[[Weights], Weights]) -> None: ...
+
+
+def check_rank(build: Callable[[str, bool], Loader], trial: dict) -> dict:
+    """`build` takes a folder, and whether the model is the draft. It is called for the quantized one first."""
+    result: dict[str, Any] = {"errors": [], "faults": [], "unwritten": [], "taken": set(), "dense_taken": set()}
+    for is_draft in [False, True][: 1 + trial["has_draft"]]:
+        prefix = "the draft: " if is_draft else ""
+        try:
+            quantized = _loaded(build(trial["checkpoint"], is_draft), result["taken"])
+        except Exception as error:
+            quantized, failure = None, _shown(error)
+        try:
+            dense = _loaded(build(trial["dense"], is_draft), result["dense_taken"])
+        except Exception as error:
+            return {"unchecked": prefix + _shown(error)}
+        if quantized is None:
+            result["errors"].append(prefix + failure)
+            break
+        result["faults"] += [prefix + fault for fault in parameters.faults(quantized, dense)]
+        result["unwritten"] += [prefix + name for name in parameters.unwritten(dense)]
+    return {name: sorted(values) for name, values in result.items()}
+
+
+def _loaded(loader: Loader, taken: set[str]) -> nn.Module:
+    def watch(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        return parameters.traced(weights, taken)
+
+    parameters.mark_unwritten(loader.model)
+    loader.load(watch)
+    return loader.model
+
+
+def _shown(error: Exception) -> str:
+    traceback.print_exc()
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,0 +1,111 @@
+"""Tiny random checkpoints with the names, the encodings and the draft layers of each family's releases."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import releases
+import tiny
+import torch
+from release_configs import CONFIGS
+from safetensors.torch import load_file, save_file
+
+from rayquant.models.hf.building import build
+from rayquant.models.hf.config import load_config
+from rayquant.storage import Folder
+
+Tensors = dict[str, torch.Tensor]
+FP8 = ("DeepSeek-V3", "DeepSeek-V3.2", "Kimi K2", "GLM-5", "MiniMax-M2")
+# Where transformers saves under other names than the releases have.
+RENAMED = {
+    "Kimi K2.5": [
+        (r"^language_model\.model\.blocks", "language_model.model.layers"),
+        (r"^model\.mm_projector", "mm_projector"),
+        (r"encoder\.patch_embed", "patch_embed"),
+    ],
+    "DeepSeek-V4": [
+        (r"^model\.", ""),
+        (r"^embed_tokens", "embed"),
+        (r"^lm_head", "head"),
+        (r"^hc_head\.hc_", "hc_head_"),
+        (r"attn\.norm\.", "attn.kv_norm."),
+    ],
+}
+
+
+def save_release(family: str, folder: Path) -> Path:
+    config = CONFIGS[family]
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = random_tensors(config, folder)
+    for pattern, name in RENAMED.get(family, ()):
+        tensors = {re.sub(pattern, name, key): tensor for key, tensor in tensors.items()}
+    tensors |= draft_tensors(family, tensors)
+    tensors, quantization = encoded(family, tensors)
+    save_file({key: one.contiguous() for key, one in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    tiny.save_tokenizer(folder)
+    (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))
+    return folder
+
+
+def random_tensors(config: dict, folder: Path) -> Tensors:
+    """Large enough for every module to move the logits, so that one which is read wrongly shows."""
+    torch.manual_seed(0)
+    blank = build(load_config(Folder.at(folder), config), torch.bfloat16)
+    model = type(blank)._from_config(blank.config, dtype=torch.bfloat16).requires_grad_(False)
+    hidden = model.config.get_text_config().hidden_size
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config["n_routed_experts"]).argsort()[:, : tensor.shape[1]])
+        elif name.endswith("bias"):
+            tensor.add_(0.05 * torch.randn_like(tensor))
+        elif tensor.ndim == 1:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        elif tensor.is_floating_point() and "conv1d" not in name:
+            tensor.normal_(std=hidden**-0.5)
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(scratch)
+        return {key: tensor.clone() for key, tensor in load_file(f"{scratch}/model.safetensors").items()}
+
+
+def draft_tensors(family: str, tensors: Tensors) -> Tensors:
+    """For multi-token prediction: one more layer like the last, and what joins it to the model."""
+    config = CONFIGS[family].get("text_config", CONFIGS[family])
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    if family.startswith(("Qwen3-Next", "Qwen3.5")):
+        root, layer = "mtp", "mtp.layers.0"
+        norms, matrices = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], {"fc": (hidden, 2 * hidden)}
+    elif config.get("num_nextn_predict_layers"):
+        root = layer = f"model.layers.{layers}"
+        ends = dict.fromkeys(["embed_tokens", "shared_head.head"], (config["vocab_size"], hidden))
+        norms, matrices = ["enorm", "hnorm", "shared_head.norm"], {"eh_proj": (hidden, 2 * hidden)} | ends
+    else:
+        return {}
+    last = re.compile(rf"^model\.(language_model\.)?layers\.{layers - 1}(?=\.)")
+    draft = {last.sub(layer, key): tensor.flip(0) for key, tensor in tensors.items() if last.match(key)}
+    draft |= {f"{root}.{name}.weight": (1 + 0.1 * torch.randn(hidden)).bfloat16() for name in norms}
+    return draft | {f"{root}.{name}.weight": torch.randn(shape).bfloat16() / 16 for name, shape in matrices.items()}
+
+
+def encoded(family: str, tensors: Tensors) -> tuple[Tensors, dict]:
+    """The tensors as they are stored, and what the config says of that."""
+    if family in FP8:
+        encode, quantization = fp8_linear, releases.FP8_CONFIG
+    elif family == "gpt-oss":
+        encode, quantization = releases.mxfp4_stacks, {"quant_method": "mxfp4"}
+    elif family == "Kimi K2.5":
+        encode, quantization = releases.int4_experts, releases.INT4_CONFIG
+    else:
+        return tensors, {}
+    stored = {}
+    for key, tensor in tensors.items():
+        pieces = encode(key, tensor)
+        stored |= pieces[0] if pieces else {key: tensor}
+    return stored, {"quantization_config": quantization}
+
+
+def fp8_linear(key: str, weight: torch.Tensor) -> tuple[Tensors, torch.Tensor] | None:
+    if not re.search(r"(?<!eh)(?<!weights)_proj(_with_mqa)?\.weight|\.(w[123k]|wq_b)\.weight", key):
+        return None
+    pieces, value = releases.fp8_blocks("_proj", weight)
+    return {name.replace("_proj", key): tensor for name, tensor in pieces.items()}, value
