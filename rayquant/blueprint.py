@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal
 
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.models.structure import LayerStructure, Linear, ModelNames, Site
 
 

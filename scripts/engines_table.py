@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import ENGINES, LIMITS, Limit, Output, verdicts
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 
 PAGE = Path(__file__).parents[1] / "docs" / "formats.md"
 _GENERATED = re.compile(r"(?<=<!-- Written by scripts/engines_table.py. -->\n).*?(?=<!-- End. -->)", re.DOTALL)

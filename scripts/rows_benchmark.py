@@ -13,7 +13,7 @@ from tables import table
 from torch.profiler import ProfilerActivity, profile
 
 import rayquant
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import integer_weight

@@ -19,7 +19,7 @@ from rayquant import LayerCheck, LinearRecord, Report
 from rayquant.events import Scores
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.request import hub_id
 from rayquant.pipeline.source import Source
 from rayquant.reporting.card import model_card

@@ -21,7 +21,7 @@ from rayquant.kernels.fast_path import FastPath
 from rayquant.storage import Folder
 
 STATISTICS = "rayquant.methods.statistics.Statistics.of"
-SWEEP = "rayquant.kernels.columns.ColumnSolver.sweep"
+SWEEP = "rayquant.kernels.solver.columns.ColumnSolver.sweep"
 WRITE = "rayquant.actors.worker.Worker.write"
 
 

@@ -23,7 +23,7 @@ from rayquant import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.registry import FORMATS, format_of
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
 
 INTEGER_FORMATS = [name for name in FORMATS if name not in ("compressed-tensors-fp8", "paroquant", "qqq")]

@@ -5,13 +5,14 @@ import torch
 from outputs import read_fields
 
 from rayquant.actors.device import allow_fast_products
-from rayquant.kernels import packing, triangular
-from rayquant.kernels.columns import ColumnSolver
+from rayquant.kernels import packing
 from rayquant.kernels.divergence import token_scores
-from rayquant.kernels.factor import as_feedback, factorise
-from rayquant.kernels.grid import covering_grid, grouped
 from rayquant.kernels.products import gram, tree_sum
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import covering_grid, grouped
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.solver import triangular
+from rayquant.kernels.solver.columns import ColumnSolver
+from rayquant.kernels.solver.factor import as_feedback, factorise
 from rayquant.methods.rtn import round_plainly
 
 

@@ -3,7 +3,7 @@ import tiny
 import torch
 from outputs import distance, float_model, float_tensors, load_strictly, report_of, tensors_of
 
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, refined, training
 from rayquant.methods.problem import Problem
 from rayquant.methods.rtn import round_plainly

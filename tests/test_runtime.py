@@ -16,8 +16,8 @@ from torch.nn.functional import linear
 import rayquant
 from rayquant import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.kernels.quantized import LowRank
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import LowRank
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.rtn import round_plainly
 from rayquant.models.hf import tables
 from rayquant.models.hf.meta_model import Skeleton

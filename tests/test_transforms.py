@@ -14,9 +14,9 @@ from torch.nn.functional import linear
 import rayquant
 from rayquant import RayquantError
 from rayquant.kernels.int8 import rounded_tokens
-from rayquant.kernels.quantized import LowRank
+from rayquant.kernels.quantizers.quantized import LowRank
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import Rotation, rotate, times_blocks
-from rayquant.kernels.scheme import Scheme
 from rayquant.methods import eora, paroquant, refined
 from rayquant.methods.problem import Problem
 from rayquant.methods.rtn import round_plainly

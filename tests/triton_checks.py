@@ -14,11 +14,11 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from rayquant.kernels import fast_path, gpu, packing
 from rayquant.kernels.fast_path import Draws, FastPath, FastPathWarning
-from rayquant.kernels.grid import WEIGHTED_SEARCH, search_weighted_grids
 from rayquant.kernels.grouped_products import GATHERED_GRAMS, gathered_grams
+from rayquant.kernels.quantizers.integer import WEIGHTED_SEARCH, search_weighted_grids
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import ROTATE_GROUPS, rotate_groups
-from rayquant.kernels.round_block import ROUND_BLOCK
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.solver.round_block import ROUND_BLOCK
 
 SCHEMES = Scheme(4, 128, True), Scheme(2, 32, False, "float16"), Scheme(3, -1, False, "float32"), Scheme(8, 48, True)
 # The first variant of each is the usual one.

@@ -13,7 +13,7 @@ from rayquant.actors.statistics_tasks import checked
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Tile
 from rayquant.events import LinearRecord
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.methods.registry import METHODS
 from rayquant.methods.sampling import spread_indices, spread_rows
 from rayquant.methods.statistics import Statistics

@@ -15,7 +15,7 @@ from rayquant.actors.training_tasks import train_expert
 from rayquant.actors.worker import Worker
 from rayquant.blueprint import Treatment
 from rayquant.events import LinearRecord
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.methods.registry import METHODS
 from rayquant.models.forward.experts import ExpertGroup
 from rayquant.models.weights.key_mapping import projection_shapes

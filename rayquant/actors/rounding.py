@@ -16,8 +16,8 @@ from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats import adapter
 from rayquant.formats.checkpoint import file_content, is_finite, torch_dtype
 from rayquant.formats.registry import FORMATS
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.eora import correction
 from rayquant.methods.error import relative_error
 from rayquant.methods.problem import Problem, Solution

@@ -14,8 +14,8 @@ from rayquant.actors.passes import batch_pairs
 from rayquant.actors.rounding import PartBuilder, Piece
 from rayquant.actors.routed_rows import ExpertRows, RoutedRows
 from rayquant.actors.worker import Worker
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.training import Loss, relative_loss, train
 from rayquant.models.forward.experts import ExpertGroup
 from rayquant.models.forward.layer_state import Call, hidden_states

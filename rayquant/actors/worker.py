@@ -17,7 +17,7 @@ from rayquant.blueprint import Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.containers.safetensors import Entry, Part, read_header
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.problem import Method
 from rayquant.methods.registry import method_of
 from rayquant.methods.rtn import round_plainly

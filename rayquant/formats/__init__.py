@@ -1,1 +1,1 @@
-"""Checkpoints on disk: safetensors files, and one module for each packed format."""
+"""Checkpoints on disk: their files, the packed formats, and the engines that load them."""

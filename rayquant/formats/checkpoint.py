@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats import adapter, scaled_floats
+from rayquant.formats import adapter
+from rayquant.formats.codecs import scaled_floats
 from rayquant.formats.containers.safetensors import DTYPES, Entry, Padding, Spec, encode_header
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
-from rayquant.kernels.quantized import LowRank, Quantized
+from rayquant.kernels.quantizers.quantized import LowRank, Quantized
 
 
 def read_bytes(entry: Entry) -> Tensor:

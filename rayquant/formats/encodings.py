@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rayquant.errors import RayquantError
-from rayquant.formats import adapter, fused_experts, scaled_floats
+from rayquant.formats import adapter, fused_experts
+from rayquant.formats.codecs import scaled_floats
 from rayquant.formats.containers.safetensors import Entry, Padding
 from rayquant.formats.registry import format_of
 

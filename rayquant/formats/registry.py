@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats import awq, compressed_tensors, gptq, paroquant, qqq
+from rayquant.formats.codecs import awq, compressed_tensors, gptq, paroquant, qqq
 from rayquant.formats.declaration import Declaration
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 
 class Format(Protocol):

@@ -5,9 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rayquant.kernels.grid import Grid, covering_grid, grouped, round_to_grid, rounding_error, search_grid, stack_grids
 from rayquant.kernels.products import fast_dtype
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import (
+    Grid,
+    covering_grid,
+    grouped,
+    round_to_grid,
+    rounding_error,
+    search_grid,
+    stack_grids,
+)
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.problem import Problem, Solution, Tie
 from rayquant.methods.sampling import spread_rows
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rayquant.kernels.factor import damping_diagonal
-from rayquant.kernels.quantized import LowRank
+from rayquant.kernels.quantizers.quantized import LowRank
+from rayquant.kernels.solver.factor import damping_diagonal
 
 # Rounding errors have a flat spectrum, so the iteration carries spare directions.
 _SPARE_FACTOR, _ITERATIONS = 3, 6

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.methods.sampling import spread_indices
 
 _SAMPLED_ROWS = 64

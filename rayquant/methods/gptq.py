@@ -7,10 +7,10 @@ so rounding from the last column to the first can cancel each term in turn. That
 import torch
 from torch import Tensor
 
-from rayquant.kernels.columns import ColumnSolver
-from rayquant.kernels.factor import as_feedback, damping_diagonal, factorise
-from rayquant.kernels.grid import Grid, search_weighted_grids
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import Grid, search_weighted_grids
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.solver.columns import ColumnSolver
+from rayquant.kernels.solver.factor import as_feedback, damping_diagonal, factorise
 from rayquant.methods.problem import Problem, Solution
 
 # The coarser the grid, the more it pays to clip.

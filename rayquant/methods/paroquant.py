@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rayquant.kernels.factor import damped, factorise
-from rayquant.kernels.grid import grouped
+from rayquant.kernels.quantizers.integer import grouped
 from rayquant.kernels.rotation import Rotation, times_blocks
+from rayquant.kernels.solver.factor import damped, factorise
 from rayquant.methods import refined
 from rayquant.methods.problem import Problem, Solution
 from rayquant.methods.sampling import spread_rows

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.statistics import Statistics
 
 

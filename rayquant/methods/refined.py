@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels import int8
-from rayquant.kernels.columns import ColumnSolver
-from rayquant.kernels.factor import as_feedback, damped, damping_diagonal, factorise
-from rayquant.kernels.grid import grouped
-from rayquant.kernels.scheme import Scheme
-from rayquant.kernels.triangular import divided, gains_by_blocks
+from rayquant.kernels.quantizers.integer import grouped
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.solver.columns import ColumnSolver
+from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal, factorise
+from rayquant.kernels.solver.triangular import divided, gains_by_blocks
 from rayquant.methods.gptq import weighted_grid
 from rayquant.methods.problem import Problem, Solution, Tie
 from rayquant.methods.sampling import spread_rows

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rayquant.kernels.grid import covering_grid, grouped, round_to_grid
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import covering_grid, grouped, round_to_grid
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 
 def round_plainly(weight: Tensor, scheme: Scheme) -> Quantized:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels.grid import Grid, grouped, storable, with_codes
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import Grid, grouped, storable, with_codes
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 Loss = Callable[[list[Tensor]], Tensor]
 """From the weights' float32 values, for one batch."""

@@ -4,7 +4,7 @@ import torch
 
 from rayquant.formats.adapter import LEAVES, read_pairs
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.kernels.quantized import LowRank
+from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.storage import Folder
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rayquant.kernels.int8 import rounded_tokens
-from rayquant.kernels.quantized import LowRank
+from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.runtime.weights import PackedWeight
 
 

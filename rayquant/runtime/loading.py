@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from rayquant.errors import RayquantError
-from rayquant.formats import scaled_floats
 from rayquant.formats.checkpoint import Checkpoint
+from rayquant.formats.codecs import scaled_floats
 from rayquant.formats.registry import format_of
-from rayquant.kernels.quantized import LowRank
+from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.loader_checks import refuse_saving
 from rayquant.models.hf.meta_model import Skeleton, install

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from rayquant.formats import scaled_floats
+from rayquant.formats.codecs import scaled_floats
 from rayquant.kernels import int4, packing
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.runtime.rotation import InputRotation
 
 _CHUNK_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 26}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rayquant.formats.declaration import Declaration
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 
 VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
 # The other two can be made to refuse what they would load wrongly.

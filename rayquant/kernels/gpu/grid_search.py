@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rayquant.kernels.gpu.levels import nearest_level
-from rayquant.kernels.grid import Grid, candidate_grids, grouped
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import Grid, candidate_grids, grouped
+from rayquant.kernels.quantizers.scheme import Scheme
 
 _TILE_GROUPS, _TILE_COLUMNS = 16, 128
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rayquant.kernels.gpu.levels import nearest_level
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 
 _TILE_ROWS = 32
 

@@ -13,7 +13,7 @@ from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import spec_of
 from rayquant.formats.engines.targets import check_targets
 from rayquant.formats.registry import FORMATS, blank_tensors, format_of
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output.export_dense import decoded_tensor
 from rayquant.pipeline.output.weight_files import Pending, as_bytes, copied

@@ -16,7 +16,7 @@ from rayquant.formats.engines.families import SHARED_EXPERTS, Family, family_of
 from rayquant.formats.engines.output import SGLANG
 from rayquant.formats.engines.targets import targets
 from rayquant.formats.registry import FORMATS
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.registry import METHODS, method_of
 from rayquant.models.structure import LayerStructure, Site
 from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts

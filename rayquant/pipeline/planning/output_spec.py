@@ -17,7 +17,7 @@ from rayquant.formats.declaration import Declaration, fused_name
 from rayquant.formats.engines import GPTQMODEL, VLLM, Output, Shape, verdicts
 from rayquant.formats.engines.output import SERVERS
 from rayquant.formats.registry import FORMATS, blank_tensors
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.models.hf.config import setting
 from rayquant.models.hf.loader_checks import is_multimodal, needs_float_weights
 from rayquant.pipeline.planning.engine_names import spellings

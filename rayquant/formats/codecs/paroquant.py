@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats.awq import Config, Gemm
+from rayquant.formats.codecs.awq import Config, Gemm
 from rayquant.formats.declaration import Declaration
-from rayquant.kernels.quantized import Quantized
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import Rotation
-from rayquant.kernels.scheme import Scheme
 
 _GROUP_SIZES = (16, 32, 64, 128)
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rayquant.kernels.grid import Grid, covering_grid, with_codes
-from rayquant.kernels.layout import take_rows, transposed
+from rayquant.kernels.permute import take_rows, transposed
 from rayquant.kernels.products import loose_dtype, of_slices
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.round_block import rounder_for
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.integer import Grid, covering_grid, with_codes
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.solver.round_block import rounder_for
 
 _BLOCK_COLUMNS = {"cpu": 128, "cuda": 64}
 # The rows, over all candidates and matrices, for which a group stays in a CPU's cache.

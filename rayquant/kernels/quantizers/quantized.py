@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels import int8
-from rayquant.kernels.layout import row_chunks
+from rayquant.kernels.permute import row_chunks
 from rayquant.kernels.rotation import Rotation
 
 _BY_ROW = ("codes", "scales", "zeros", "row_scales")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels.fast_path import Draws, FastPath
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 
 BlockRounder = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Scheme], tuple[Tensor, Tensor]]
 _RUN = 16

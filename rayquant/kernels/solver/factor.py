@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels.layout import permuted
-from rayquant.kernels.triangular import cholesky, gains_by_blocks
+from rayquant.kernels.permute import permuted
+from rayquant.kernels.solver.triangular import cholesky, gains_by_blocks
 
 _LEAST_RAISED_DAMPING = 0.01
 _ATTEMPTS = 4

@@ -13,8 +13,8 @@ from torch import Tensor
 from rayquant.errors import RayquantError
 from rayquant.formats.declaration import Declaration, tree_pattern, with_fused_names
 from rayquant.kernels import packing
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 CODES = "weight_packed"
 TENSORS = (CODES, "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")

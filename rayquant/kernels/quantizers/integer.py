@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.kernels.fast_path import Draws, FastPath
-from rayquant.kernels.layout import row_chunks
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.permute import row_chunks
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 _SMALLEST_SCALE = 2.0**-24  # the least that float16 holds
 _LARGEST_FP8 = 448.0

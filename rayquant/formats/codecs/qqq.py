@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
+from rayquant.formats.codecs.gptq import declared_scheme, exclusion_rules
 from rayquant.formats.declaration import Declaration
-from rayquant.formats.gptq import declared_scheme, exclusion_rules
 from rayquant.kernels import packing
-from rayquant.kernels.quantized import Quantized
-from rayquant.kernels.scheme import Scheme
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
 
 CODES = "B"
 TENSORS = (CODES, "s_channel", "s_group")

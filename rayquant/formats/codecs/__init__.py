@@ -1,0 +1,1 @@
+"""One module for each packed format: how a quantized linear becomes named tensors, and what the config says."""
