@@ -1,13 +1,12 @@
-"""The Python API. Heavy imports wait until the actors have been asked for, so that both sides import at once."""
+"""The Python API. Imports are local, so that `--help` and a refusal need not wait for torch."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Notice, Stage, Status, Summary, Verified
+from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Status, Summary, Verified
 from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, LoadSettings, Settings, parse
 
 if TYPE_CHECKING:
@@ -28,52 +27,23 @@ def quantize(
     `settings` are the fields of `rayquant.settings.Settings`, and override those of `config`, a recipe's file
     or name. `on_event` is told of progress, from any thread. Raises `RayquantError`.
     """
-    from rayquant.actors.pool import open_pool
-    from rayquant.pipeline.monitoring.trace import tracing
-    from rayquant.pipeline.request import Request
+    from rayquant.pipeline import entry_points
 
-    started = time.monotonic()
     with _system_errors_explained():
-        request = Request.checked(model, out, parse(Settings, settings, config))
-        if request.is_finished:
-            from rayquant.pipeline.quantize import Job
-
-            summary = Job(request, on_event, started).recall()
-            on_event(Notice(f"{request.out} already holds the result of this job."))
-            return summary
-        with tracing(request.trace, on_event) as listener:
-            listener(Stage("starting"))
-            earlier = request.work.earlier_execution()
-            with open_pool(request.settings, listener, earlier.threads if earlier else None) as pool:
-                from rayquant.pipeline.quantize import Job
-
-                return Job(request, listener, started).run(pool)
+        return entry_points.quantize(model, out, parse(Settings, settings, config), on_event)
 
 
 def plan(model: PathLike, out: PathLike | None = None, *, config: PathLike | None = None, **settings: Any) -> Forecast:
     """What `quantize` would do and need, from the config and the headers alone. Nothing is written."""
-    from rayquant.actors.pool import open_pool
-    from rayquant.actors.startup import is_shared
-    from rayquant.pipeline.request import check_data, folders_for, revision_for, stored_identity
-    from rayquant.pipeline.source import Source
+    from rayquant.pipeline import entry_points
 
-    with _system_errors_explained(), ExitStack() as stack:
-        chosen = parse(Settings, settings, config)
-        check_data(chosen)
-        folders = folders_for(model, out, chosen) if out else (None, None)
-        revision = revision_for(model, chosen, stored_identity(*folders))
-        source = Source.open(model, download=False, trusted=chosen.trust_remote_code, revision=revision)
-        pool = stack.enter_context(open_pool(chosen, _ignore)) if is_shared(chosen) else None
-        from rayquant.actors.device import private_cluster
-        from rayquant.pipeline.planning.forecast import forecast
-        from rayquant.pipeline.planning.planner import Planner
-
-        return forecast(Planner(chosen, source), pool.cluster() if pool else private_cluster(chosen), *folders)
+    with _system_errors_explained():
+        return entry_points.plan(model, out, parse(Settings, settings, config))
 
 
 def status(out: PathLike) -> Status:
     """The progress of the job that writes `out`, from any machine that can read it."""
-    from rayquant.pipeline.monitoring.progress import read_status
+    from rayquant.pipeline.monitoring.status import read_status
     from rayquant.storage import Folder
 
     with _system_errors_explained():
@@ -94,26 +64,10 @@ def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ign
 
     `settings` are the fields of `rayquant.settings.EvalSettings`. Raises `RayquantError`.
     """
-    from rayquant.actors.pool import open_pool
-    from rayquant.calibration.sources import check_sources
-    from rayquant.pipeline.monitoring.eta import TimeLeft
-    from rayquant.pipeline.request import downloads
-    from rayquant.pipeline.source import Source
+    from rayquant.pipeline import entry_points
 
     with _system_errors_explained():
-        chosen = parse(EvalSettings, settings)
-        check_sources(chosen.text)
-        source = Source.open(model, downloads(chosen), chosen.trust_remote_code, chosen.revision)
-        candidate = Source.open(checkpoint, downloads(chosen), chosen.trust_remote_code)
-        on_event(Stage("starting"))
-        with open_pool(chosen, TimeLeft(on_event, is_pipelined=True)) as pool:
-            from rayquant.pipeline import evaluation
-
-            with source.files.unchanged(), candidate.files.unchanged():
-                result = evaluation.evaluate(source, candidate, chosen, pool)
-        for one in (source, candidate):
-            one.files.check_unchanged()
-        return result
+        return entry_points.evaluate(model, checkpoint, parse(EvalSettings, settings), on_event)
 
 
 def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
@@ -121,7 +75,6 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
 
     `settings` are the fields of `rayquant.settings.ExportSettings`. Raises `RayquantError`.
     """
-    from rayquant.pipeline.request import hub_id
     from rayquant.pipeline.source import Source
     from rayquant.storage import Folder
 
@@ -130,7 +83,7 @@ def export(checkpoint: PathLike, out: PathLike, **settings: Any) -> Exported:
         source = Source.open(checkpoint, download=False, trusted=chosen.trust_remote_code, revision=chosen.revision)
         from rayquant.pipeline.output import export as exporting
 
-        return exporting.export(source, Folder.at(out), chosen, hub_id(checkpoint, source))
+        return exporting.export(source, Folder.at(out), chosen, source.hub_id)
 
 
 def load(checkpoint: PathLike, **settings: Any) -> Any:

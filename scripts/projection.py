@@ -30,7 +30,7 @@ from rayquant.formats.containers.safetensors import Part
 from rayquant.pipeline import sums
 from rayquant.pipeline.dispatch import supervised
 from rayquant.pipeline.layer_loop import LayerLoop
-from rayquant.pipeline.monitoring.eta import StageClock
+from rayquant.pipeline.monitoring.stage_clock import StageClock
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 import zlib
 from collections import Counter
 from contextlib import contextmanager
@@ -26,9 +27,18 @@ class Hub(ThreadingHTTPServer):
         self.requests, self.mishaps = Counter(), {}
         """By action. Each mishap answers one request: with that status, or if it is None by hanging up."""
 
-    def add(self, name, files, configs=None):
+        self.commits = {}
+        """The files of each, by repository and commit."""
+        self.latency = 0
+        self.open_downloads = 0
+        self.most_open_downloads = 0
+        self.lock = threading.Lock()
+
+    def add(self, name, files, configs=None, commit=COMMIT):
+        """The commit becomes that of the branch main."""
         card = {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()} if configs else {}
-        self.repositories[name] = files | card, configs
+        self.repositories[name] = commit, configs
+        self.commits[name, commit] = files | card
 
 
 @contextmanager
@@ -41,6 +51,16 @@ def running_hub():
         finally:
             hub.shutdown()
             thread.join()
+
+
+def point_client_at(hub, monkeypatch, cache):
+    """The client reads its environment when it is imported."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.endpoint)
+    template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.endpoint)
 
 
 def _entries(files):
@@ -57,12 +77,14 @@ class _Handler(BaseHTTPRequestHandler):
         name, action, revision, path = route.groups() if route else [None] * 4
         if name not in self.server.repositories:
             return self._send(404, {}, {"X-Error-Code": "RepoNotFound"})
-        if revision not in (None, "main", COMMIT):
+        latest, configs = self.server.repositories[name]
+        self.commit = latest if revision in (None, "main") else revision
+        if (name, self.commit) not in self.server.commits:
             return self._send(404, {}, {"X-Error-Code": "RevisionNotFound"})
         self.server.requests[action] += 1
         if mishaps := self.server.mishaps.get(action):
             return (status := mishaps.pop()) and self._send(status, {})
-        files, configs = self.server.repositories[name]
+        files = self.server.commits[name, self.commit]
         if action == "tree":
             return self._tree(files, path)
         if action == "paths-info":
@@ -73,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
         access = {"private": name in self.server.private, "gated": name in self.server.gated and "auto"}
         siblings = [{"rfilename": file} for file in files]
         card = {"configs": configs}
-        return self._send(200, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": card, **access})
+        return self._send(200, {"id": name, "sha": self.commit, "siblings": siblings, "cardData": card, **access})
 
     do_HEAD = do_POST = do_GET
 
@@ -88,15 +110,25 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, name, files, path):
         is_refused = name in self.server.gated and self.headers["authorization"] != f"Bearer {self.server.token}"
         if path not in files:
-            return self._send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self._send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
         if is_refused and path != "README.md":
             return self._send(401, {}, {"X-Error-Code": "GatedRepo"})
         first, last = self.headers.get("range", "0-").removeprefix("bytes=").split("-")
         content = files[path][int(first) : int(last) + 1 if last else None]
         if self.command == "GET":
+            self._wait()
             self.server.bytes_sent[path] += len(content)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{zlib.crc32(files[path]):x}"'}
+        headers = {"X-Repo-Commit": self.commit, "ETag": f'"{zlib.crc32(files[path]):x}"'}
         return self._send(206 if "range" in self.headers else 200, content, headers)
+
+    def _wait(self):
+        hub = self.server
+        with hub.lock:
+            hub.open_downloads += 1
+            hub.most_open_downloads = max(hub.most_open_downloads, hub.open_downloads)
+        time.sleep(hub.latency)
+        with hub.lock:
+            hub.open_downloads -= 1
 
     def _send(self, status, content, headers=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()

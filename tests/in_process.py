@@ -12,6 +12,7 @@ from rayquant.actors.device import private_cluster
 from rayquant.actors.messages import Result, Stored, Usage
 from rayquant.actors.worker import Worker
 from rayquant.pipeline import evaluation
+from rayquant.pipeline.monitoring.event_stream import EventStream
 from rayquant.pipeline.quantize import Job
 from rayquant.pipeline.request import Request
 from rayquant.pipeline.source import Source
@@ -36,7 +37,7 @@ class Held(Stored):
 
 class InProcessPool:
     def __init__(self, settings):
-        self.settings, self.listener, self.worker = settings, lambda event: None, None
+        self.settings, self.listener, self.worker = settings, EventStream(), None
 
     def count(self, role):
         return 1
@@ -70,9 +71,11 @@ class InProcessPool:
 def job_done(model, out, **settings):
     """Gives the job and its summary, and the worker, which can take further tasks."""
     chosen = parse(Settings, ALONE | settings)
-    job, pool = Job(Request.checked(model, out, chosen), lambda event: None, time.monotonic()), InProcessPool(chosen)
+    pool = InProcessPool(chosen)
+    job = Job(Request.checked(model, out, chosen), pool.listener, time.monotonic())
     with closing(pool):
-        yield Done(job.planner, job.run(pool), pool.worker)
+        summary = job.run(pool)
+        yield Done(job.planner, summary, pool.worker)
 
 
 def evaluate(model, checkpoint, **settings):

@@ -14,7 +14,7 @@ from hub_server import COMMIT, running_hub
 from huggingface_hub import HfFileSystem, constants
 
 from rayquant import RayquantError
-from rayquant.calibration.sources import check_sources
+from rayquant.calibration.readers.locating import check_sources
 
 SPLITS = [{"split": name, "path": f"data/{name}-*"} for name in ("test_sft", "train_sft", "train_gen")]
 SUBSETS = [

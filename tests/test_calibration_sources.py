@@ -10,7 +10,8 @@ from calibration_data import BOS, SOURCES, read, saved
 from pydantic import ValidationError
 
 from rayquant import RayquantError
-from rayquant.calibration.sources import DataSource, check_sources
+from rayquant.calibration.readers.locating import check_sources
+from rayquant.calibration.sources import DataSource
 
 HUB = "hf://datasets/org/name"
 
@@ -125,6 +126,7 @@ def test_naming_and_checking_sources_import_little():
     script = (
         "import sys; from rayquant.calibration.sources import *\n"
         "print(*{'numpy', 'pyarrow', 'huggingface_hub'} & set(sys.modules))\n"
+        "from rayquant.calibration.readers.locating import check_sources\n"
         "check_sources([DataSource(location='a.txt')]); print(*{'torch', 'transformers'} & set(sys.modules))"
     )
     saved(Path("a.txt"), "3")

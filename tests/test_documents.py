@@ -20,7 +20,6 @@ from rayquant.events import Scores
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.pipeline.request import hub_id
 from rayquant.pipeline.source import Source
 from rayquant.reporting.card import model_card
 from rayquant.reporting.origin import Origin
@@ -100,8 +99,7 @@ def test_nothing_private_is_in_the_output(done):
 
 
 def test_only_the_hub_is_named(models):
-    assert hub_id(models("llama"), source := Source.open(models("llama"), download=False)) is None
-    assert hub_id("lab/model", source) == "lab/model"
+    assert Source.open(models("llama"), download=False).hub_id is None
     origin = origin_of(calibration="hf://datasets/lab/chats:train", eval_text="s3://key:secret@bucket/a.txt")
     assert yaml.safe_load(origin.recipe)["calibration"][0]["location"] == "hf://datasets/lab/chats"
     assert "secret" not in repr(origin)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from rayquant import RayquantError
 from rayquant.formats import adapter
-from rayquant.pipeline.request import folders_for
+from rayquant.pipeline.request import JobFolders
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings, parse
 from rayquant.settings.rules import Rule, check_matching_time
@@ -72,7 +72,7 @@ def test_ray_does_not_spill_into_the_jobs_folders(tmp_path, spill_dir, monkeypat
     monkeypatch.setattr("rayquant.pipeline.request.is_shared", lambda settings: False)
     settings = parse(Settings, {"spill_dir": tmp_path / spill_dir, "work_dir": tmp_path / "work"})
     with pytest.raises(RayquantError, match="cannot spill into"):
-        folders_for("model", tmp_path / "out", settings)
+        JobFolders.checked("model", tmp_path / "out", settings)
 
 
 def header(text):

@@ -7,11 +7,10 @@ import uuid
 from pathlib import Path
 
 import boto3
-import huggingface_hub
 import pytest
 import tiny
 from commands import Command
-from hub_server import COMMIT, running_hub
+from hub_server import COMMIT, point_client_at, running_hub
 from moto.server import ThreadedMotoServer
 from outputs import digests
 
@@ -166,9 +165,7 @@ def test_a_gated_hub_model_is_read_in_ranges_and_its_token_reaches_no_file(job, 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with running_hub() as server:
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(huggingface_hub, "list_repo_tree", huggingface_hub.HfApi(server.endpoint).list_repo_tree)
+        point_client_at(server, monkeypatch, tmp_path)
         yield server
 
 

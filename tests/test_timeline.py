@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from rayquant import LayerDone, RayquantError, Stage, TaskDone
-from rayquant.pipeline.monitoring.eta import StageClock
+from rayquant.pipeline.monitoring.stage_clock import StageClock
 
 
 def tracks_of(file):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -141,15 +141,3 @@ def _as_sources(given: Any) -> tuple[Any, ...]:
 
 
 Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
-
-
-def check_sources(sources: Sequence[DataSource]) -> None:
-    """Fails for a source that is missing or empty, with one request for each hub data set. No row is read."""
-    from rayquant.calibration.readers.hub import data_set_info
-    from rayquant.calibration.readers.locating import local_files
-
-    for source in sources:
-        if source.is_on_hub:
-            data_set_info(source)
-        elif isinstance(source.location, str):
-            local_files(source.location)

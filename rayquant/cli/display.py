@@ -31,6 +31,7 @@ from rayquant.units import size_text
 
 # Without a terminal, a stage gets a line only if nothing else was said for this long.
 _QUIET_SECONDS = 20
+_LONG_STAGES = ("downloading", "assembling")
 
 
 class ProgressDisplay:
@@ -71,7 +72,7 @@ class ProgressDisplay:
             case Stage(name, layer):
                 text = (name if layer is None else f"layer {layer}: {name}") + self._time_left
                 self._bar.update(self._task, description=text)
-                if self._bar.disable and (name == "assembling" or time.monotonic() - self._last_line > _QUIET_SECONDS):
+                if self._bar.disable and (name in _LONG_STAGES or time.monotonic() - self._last_line > _QUIET_SECONDS):
                     self._say(text)
             case LayerDone(layer, fallbacks, check, seconds_left):
                 self._time_left = f", {_duration(seconds_left)} left" if seconds_left else ""
@@ -88,14 +89,21 @@ class ProgressDisplay:
 
 
 def summary_lines(summary: Summary) -> list[str]:
-    if not summary.finished:
-        stopped = f"Stopped with {summary.committed_layers} of {summary.layers} layers committed"
-        if summary.estimated_seconds is None:
-            return [f"{stopped}; the same command goes on."]
-        estimate = (
-            f"All {summary.layers} layers would take about {_duration(summary.estimated_seconds)} on this cluster."
-        )
-        return [f"{stopped}; the same command without --pilot goes on.", estimate]
+    lines = _finished_lines(summary) if summary.finished else _stopped_lines(summary)
+    return [*lines, *(f"Caution: {caution}" for caution in summary.cautions)]
+
+
+def _stopped_lines(summary: Summary) -> list[str]:
+    stopped = f"Stopped with {summary.committed_layers} of {summary.layers} layers committed"
+    if summary.estimated_seconds is None:
+        return [f"{stopped}; the same command goes on."]
+    return [
+        f"{stopped}; the same command without --pilot goes on.",
+        f"All {summary.layers} layers would take about {_duration(summary.estimated_seconds)} on this cluster.",
+    ]
+
+
+def _finished_lines(summary: Summary) -> list[str]:
     lines = [f"Wrote {summary.out}: {summary.weight_bytes / 1e6:,.1f} MB of weights, in {_duration(summary.seconds)}."]
     if records := summary.report.records:
         experts = {(record.layer, record.expert) for record in records if record.expert is not None}
@@ -110,7 +118,7 @@ def summary_lines(summary: Summary) -> list[str]:
         lines.append("See rayquant-report.html there; each linear has a row in rayquant-report.parquet.")
     if scores := summary.report.scores:
         lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
-    return [*lines, *(f"Caution: {caution}" for caution in summary.cautions)]
+    return lines
 
 
 def verification_lines(verified: Verified) -> list[str]:

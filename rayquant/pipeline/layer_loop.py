@@ -15,7 +15,7 @@ from rayquant.methods.registry import method_of
 from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, supervised
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
-from rayquant.pipeline.monitoring.eta import StageClock
+from rayquant.pipeline.monitoring.stage_clock import StageClock
 from rayquant.pipeline.planning.job_rows import JobRows
 from rayquant.pipeline.planning.output_spec import Conversion
 from rayquant.pipeline.planning.partition import cut_lanes, cut_shards, save_interval

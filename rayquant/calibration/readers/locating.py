@@ -3,6 +3,7 @@
 import os
 import reprlib
 import stat
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +11,21 @@ import pyarrow as pa
 
 from rayquant.calibration.file_kinds import FORMATS, FileKind, check_kind, is_data_file, is_hidden
 from rayquant.calibration.readers.data_file import DataFile
-from rayquant.calibration.sources import HUB_ID, HUB_PREFIX
+from rayquant.calibration.readers.hub import data_set_info
+from rayquant.calibration.sources import HUB_ID, HUB_PREFIX, DataSource
 from rayquant.errors import RayquantError
 
 MAX_FOLDER_FILES = 1_000_000
 _LONGEST_SHOWN_NAME = 300
+
+
+def check_sources(sources: Sequence[DataSource]) -> None:
+    """Fails for a source that is missing or empty, with one request for each hub data set. No row is read."""
+    for source in sources:
+        if source.is_on_hub:
+            data_set_info(source)
+        elif isinstance(source.location, str):
+            local_files(source.location)
 
 
 def local_files(location: str) -> list[DataFile]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rayquant.errors import RayquantError, first_line
-from rayquant.events import Event, Listener, Notice, TaskDone
+from rayquant.events import Event, Notice, TaskDone
+from rayquant.pipeline.monitoring.event_stream import EventStream
 from rayquant.storage import Folder
 
 _MICROSECONDS = 10**6
@@ -60,28 +61,33 @@ class TraceFile:
             raise RayquantError(f"The trace would overwrite {self.folder / self.name}, which rayquant did not write.")
 
 
-@contextmanager
-def tracing(file: TraceFile | None, listener: Listener) -> Iterator[Listener]:
-    """A listener that passes events on to `listener`, and whose tasks are written however the run ends."""
-    if not file:
-        yield listener
-        return
-    tasks, began = list[TaskDone](), time.time()
+class TaskLog:
+    def __init__(self) -> None:
+        self.began = time.time()
+        self.tasks: list[TaskDone] = []
 
-    def record(event: Event) -> None:
+    def __call__(self, event: Event) -> None:
         if isinstance(event, TaskDone):
-            tasks.append(event)
-        listener(event)
+            self.tasks.append(event)
 
+
+@contextmanager
+def tracing(file: TraceFile | None, events: EventStream) -> Iterator[None]:
+    """The tasks are written however the run ends."""
+    if not file:
+        yield
+        return
+    log = TaskLog()
     # An empty one, so that a file that cannot be written is refused before the work.
-    file.write(tasks, began)
+    file.write(log.tasks, log.began)
     try:
-        yield record
+        with events.subscribed(log):
+            yield
     finally:
         try:
-            file.write(tasks, began)
+            file.write(log.tasks, log.began)
         except RayquantError as error:  # it must hide neither the job's result nor its failure
-            listener(Notice(str(error)))
+            events(Notice(str(error)))
 
 
 def _trace_events(tasks: Sequence[TaskDone], began: float) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The Parquet table with a row for each linear and expert projection, and the rest of the report as metadata."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,13 +10,13 @@ from pydantic import TypeAdapter
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.events import LinearRecord, Report
-from rayquant.pipeline.monitoring.eta import added_up
 from rayquant.pipeline.state.file_names import REPORT_FILE
 from rayquant.pipeline.state.work_directory import Commit
 from rayquant.reporting.origin import Origin
 from rayquant.storage import Folder
 
-_CHECKS, _ORIGIN = b"rayquant.checks", b"rayquant.origin"
+_CHECKS = b"rayquant.checks"
+_ORIGIN = b"rayquant.origin"
 _SCHEMA = pa.schema(
     {
         "layer": pa.int32(),
@@ -35,12 +36,20 @@ _SCHEMA = pa.schema(
 def report_of(commits: Sequence[Commit], later_seconds: Mapping[str, float], extras: Sequence[Commit] = ()) -> Report:
     """`later_seconds` are those of the tasks that ended after the last commit."""
     records = tuple(record for commit in (*commits, *extras) for record in commit.records)
-    seconds = added_up([*(commit.stage_seconds for commit in commits), later_seconds])
+    seconds = _added_up([*(commit.stage_seconds for commit in commits), later_seconds])
     checks = tuple(commit.check for commit in commits if commit.check)
     scores = commits[-1].scores
     # Only held-out rows, enough for a standard error, give a score.
     published = scores if scores and scores.kl_error is not None else None
     return Report(records, checks, published, seconds)
+
+
+def _added_up(timings: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    sums: defaultdict[str, float] = defaultdict(float)
+    for timing in timings:
+        for stage, seconds in timing.items():
+            sums[stage] += seconds
+    return dict(sums)
 
 
 def encode_report(report: Report, origin: Origin) -> bytes:

@@ -10,3 +10,5 @@ class EarlierRun:
     """The `data` of its identity. Empty for a new job."""
     model_dtype: str | None = None
     """Of its plan. The scales of its committed layers have this dtype."""
+    has_samples: bool = False
+    """Whether it has stored the rows that the model wrote."""

@@ -100,7 +100,7 @@ def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
     facts = planner.facts
     outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
     outer *= _ROUNDING_COPIES if planner.scope.end_schemes else 1
-    samples = planner.data.draws and not (planner.data.shortfall or planner.data.are_drawn)
+    samples = planner.data.to_sample and not (planner.data.shortfall or planner.data.is_sampled)
     workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
     return Footprint.of(
         plan, cluster.nodes, workers, outer, facts.weights if samples else 0, _score_bytes(planner, plan)

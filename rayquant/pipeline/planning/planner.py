@@ -20,7 +20,10 @@ from rayquant.settings import Settings
 
 
 class Planner:
-    def __init__(self, settings: Settings, source: Source, earlier: EarlierRun | None = None) -> None:
+    def __init__(
+        self, settings: Settings, source: Source, earlier: EarlierRun | None = None, data: JobData | None = None
+    ) -> None:
+        """`data` is for a second planner of the same job, since rows in memory may be readable only once."""
         earlier = earlier or EarlierRun()
         source = with_dtype(with_own_names(source), earlier.model_dtype)
         self.source, self.scope = mlp_padding.fitted(settings, source)
@@ -28,7 +31,7 @@ class Planner:
         self.layout = Layout(self.scope)
         self.quantization_config = self.layout.quantization_config
         family_limits.check_expert_coverage(self.layout)
-        self.data = JobData.read(settings, source, self.facts, earlier.digests)
+        self.data = data or JobData.read(settings, source, self.facts, earlier)
         self.heads = attention_heads(self.facts.namer.skeleton.model.config)
         if (self.heads or 0) % settings.tensor_parallel:
             raise RayquantError(

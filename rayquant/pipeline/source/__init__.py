@@ -30,6 +30,9 @@ class Source:
     """Whether code that comes with it may run."""
     paddings: Mapping[str, Padding] = field(default_factory=dict)
     """The weights that are read wider than they are stored. `config` then has the new widths."""
+    hub_id: str | None = None
+    """What it was opened by, unless that was a folder or a URI."""
+    hub_commit: str | None = None
 
     @classmethod
     def open(
@@ -54,7 +57,19 @@ class Source:
         weight_files = tuple(dict.fromkeys([map_file, *by_file]))
         if not commit:
             stamps |= stamps_in(folder, (name for name in weight_files if "/" in name))
-        return cls(folder, config, entries, fingerprints, SourceFiles(folder, config, weight_files, stamps), trusted)
+        files = SourceFiles(folder, config, weight_files, stamps)
+        hub_id = str(model) if commit else None
+        return cls(folder, config, entries, fingerprints, files, trusted, hub_id=hub_id, hub_commit=commit)
+
+    @property
+    def is_on_hub(self) -> bool:
+        """Whether it is read from there in ranges."""
+        return bool(self.hub_id and self.folder.service)
+
+    def downloaded(self) -> "Source":
+        """The same commit in the hub's cache, if there is room for it."""
+        assert self.hub_id
+        return Source.open(self.hub_id, download=True, trusted=self.trusted, revision=self.hub_commit)
 
     @property
     def quantization(self) -> dict[str, Any] | None:
@@ -82,7 +97,7 @@ class Source:
     def cautions(self) -> Iterator[str]:
         """What of its folder will not be in an output."""
         left_out = self.files.side_files.left_out
-        if weights := [name for name in left_out if name.endswith(".safetensors")]:
+        if weights := self.unread_weights():
             start = self.files.weight_files[0]
             yield f"The weights are those of {start}. These are neither read nor copied: {listed(weights)}."
         if "adapter_config.json" in left_out:

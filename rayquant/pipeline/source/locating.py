@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,22 @@ def locate(model: str | os.PathLike[str], download: bool, revision: str | None =
     return Location(folder)
 
 
+def needs_no_download(model: str | os.PathLike[str], revision: str | None) -> bool:
+    """Whether the hub's cache has all the weights of a revision as it is now."""
+    if not is_hub_id(model):
+        return False
+    import huggingface_hub as hub
+
+    is_cached = False
+    # `locate` reports a name that is not valid, and falls back on the cache if the hub does not answer.
+    with suppress(Exception):
+        is_cached = _has_cached_weights(str(model), revision)
+        if is_cached:
+            # A branch may have moved on since it was cached.
+            is_cached = _has_cached_weights(str(model), hub.model_info(str(model), revision=revision).sha)
+    return is_cached
+
+
 def _on_hub(model: str, download: bool, revision: str | None) -> Location:
     import huggingface_hub as hub
     from huggingface_hub import constants
@@ -67,15 +84,22 @@ def _fits_cache(model: str, revision: str | None = None) -> bool:
     from huggingface_hub import constants
     from huggingface_hub.utils import filter_repo_objects
 
-    def cached(name: str) -> Path | None:
-        path = hub.try_to_load_from_cache(model, name, revision=revision)
-        return Path(path) if isinstance(path, str) else None
-
-    index = cached(INDEX_FILE)
-    weight_files = set(read_index(Folder.at(index.parent), INDEX_FILE).values()) if index else {SINGLE_FILE}
-    if all(map(cached, weight_files)):
+    if _has_cached_weights(model, revision):
         return True
     tree = hub.list_repo_tree(model, recursive=True, revision=revision)
     files = filter_repo_objects(tree, ignore_patterns=_NOT_DOWNLOADED, key=lambda file: file.path)
-    size = sum(getattr(file, "size", 0) for file in files if not cached(file.path))
+    size = sum(getattr(file, "size", 0) for file in files if not _cached(model, file.path, revision))
     return size < (Folder.at(constants.HF_HUB_CACHE).free_bytes() or 0) / 2
+
+
+def _has_cached_weights(model: str, revision: str | None) -> bool:
+    index = _cached(model, INDEX_FILE, revision)
+    weight_files = set(read_index(Folder.at(index.parent), INDEX_FILE).values()) if index else {SINGLE_FILE}
+    return all(_cached(model, name, revision) for name in weight_files)
+
+
+def _cached(model: str, name: str, revision: str | None) -> Path | None:
+    import huggingface_hub as hub
+
+    path = hub.try_to_load_from_cache(model, name, revision=revision)
+    return Path(path) if isinstance(path, str) else None

@@ -1,0 +1,71 @@
+"""The commands that need a cluster, from their settings to their results.
+
+torch and transformers are imported only once the actors have been asked for, so that both sides import at once.
+"""
+
+import os
+import time
+from contextlib import ExitStack
+
+from rayquant.actors.pool import open_pool
+from rayquant.actors.startup import is_shared
+from rayquant.calibration.readers.locating import check_sources
+from rayquant.events import Evaluation, Forecast, Listener, Notice, Stage, Summary
+from rayquant.pipeline.monitoring.event_stream import EventStream
+from rayquant.pipeline.monitoring.trace import tracing
+from rayquant.pipeline.request import JobFolders, Request, check_data, downloads, revision_for
+from rayquant.pipeline.source import Source
+from rayquant.settings import EvalSettings, Settings
+
+PathLike = str | os.PathLike[str]
+
+
+def quantize(model: PathLike, out: PathLike, settings: Settings, listener: Listener) -> Summary:
+    started = time.monotonic()
+    request = Request.checked(model, out, settings)
+    events = EventStream(listener)
+    if request.is_finished:
+        from rayquant.pipeline.quantize import Job
+
+        summary = Job(request, events, started).recall()
+        events(Notice(f"{request.out} already holds the result of this job."))
+        return summary
+
+    with tracing(request.trace, events):
+        events(Stage("starting"))
+        earlier = request.work.earlier_execution()
+        with open_pool(request.settings, events, earlier.threads if earlier else None) as pool:
+            from rayquant.pipeline.quantize import Job
+
+            return Job(request, events, started).run(pool)
+
+
+def plan(model: PathLike, out: PathLike | None, settings: Settings) -> Forecast:
+    check_data(settings)
+    folders = JobFolders.checked(model, out, settings) if out else None
+    revision = revision_for(model, settings, folders.stored_identity() if folders else None)
+    source = Source.open(model, download=False, trusted=settings.trust_remote_code, revision=revision)
+    with ExitStack() as stack:
+        pool = stack.enter_context(open_pool(settings, EventStream())) if is_shared(settings) else None
+        from rayquant.actors.device import private_cluster
+        from rayquant.pipeline.planning.forecast import forecast
+        from rayquant.pipeline.planning.planner import Planner
+
+        planner = Planner(settings, source)
+        cluster = pool.cluster() if pool else private_cluster(settings)
+        return forecast(planner, cluster, *(folders or (None, None)))
+
+
+def evaluate(model: PathLike, checkpoint: PathLike, settings: EvalSettings, listener: Listener) -> Evaluation:
+    check_sources(settings.text)
+    source = Source.open(model, downloads(settings), settings.trust_remote_code, settings.revision)
+    candidate = Source.open(checkpoint, downloads(settings), settings.trust_remote_code)
+    events = EventStream(listener)
+    events(Stage("starting"))
+    with open_pool(settings, events) as pool, source.files.unchanged(), candidate.files.unchanged():
+        from rayquant.pipeline import evaluation
+
+        result = evaluation.evaluate(source, candidate, settings, pool)
+    source.files.check_unchanged()
+    candidate.files.check_unchanged()
+    return result
