@@ -33,6 +33,8 @@ class Source:
     hub_id: str | None = None
     """What it was opened by, unless that was a folder or a URI."""
     hub_commit: str | None = None
+    revision: str | None = None
+    """As it was asked for."""
 
     @classmethod
     def open(
@@ -59,7 +61,9 @@ class Source:
             stamps |= stamps_in(folder, (name for name in weight_files if "/" in name))
         files = SourceFiles(folder, config, weight_files, stamps)
         hub_id = str(model) if commit else None
-        return cls(folder, config, entries, fingerprints, files, trusted, hub_id=hub_id, hub_commit=commit)
+        return cls(
+            folder, config, entries, fingerprints, files, trusted, hub_id=hub_id, hub_commit=commit, revision=revision
+        )
 
     @property
     def is_on_hub(self) -> bool:
@@ -69,6 +73,10 @@ class Source:
     def downloaded(self) -> "Source":
         """The same commit in the hub's cache, if there is room for it."""
         assert self.hub_id
+        # Only a download by a branch's name lets the cache find the model by that name later, and offline.
+        source = Source.open(self.hub_id, download=True, trusted=self.trusted, revision=self.revision)
+        if source.hub_commit == self.hub_commit:
+            return source
         return Source.open(self.hub_id, download=True, trusted=self.trusted, revision=self.hub_commit)
 
     @property
