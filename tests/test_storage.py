@@ -2,7 +2,7 @@
 
 import json
 import logging
-import threading
+import random
 import uuid
 from pathlib import Path
 
@@ -116,24 +116,16 @@ def test_a_missing_bucket_or_model_is_named(bucket, models):
         rayquant.plan("s3://no-such-bucket/model")
 
 
-def test_a_nodes_actors_fetch_a_range_once_and_keep_only_so_much(bucket, tmp_path):
-    folder, size = Folder.at(f"s3://{bucket.name}/data"), 1 << 17
-    content = b"".join(bytes([number]) * size for number in range(8))
+def test_a_bucket_is_read_in_blocks(bucket, tmp_path):
+    folder = Folder.at(f"s3://{bucket.name}/data")
+    content = random.Random(0).randbytes(9 << 20)
     folder.write("file", content)
-    fetched = []
-
-    def read(number):
-        buffer = bytearray(size)
-        fetched.append(NodeCache(tmp_path / "cache", 3 * size).read_into(folder, "file", number * size, buffer))
-        assert buffer == content[number * size :][:size]
-
-    actors = [threading.Thread(target=read, args=[0]) for _ in range(4)]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, actors))
-    assert sorted(fetched) == [0, 0, 0, size]
-    for number in range(8):
-        read(number)
-    assert sum(file.stat().st_size for file in (tmp_path / "cache").iterdir()) <= 3 * size
+    cache = NodeCache(tmp_path / "cache", 0)
+    buffer = bytearray(2000)
+    offsets = (0, 5000, (8 << 20) - 1000)
+    for offset, fetched in zip(offsets, (8 << 20, 0, 1 << 20), strict=True):
+        assert cache.read_into(folder, "file", offset, buffer) == fetched
+        assert buffer == content[offset : offset + 2000]
 
 
 def test_an_index_cannot_name_files_outside_the_model(tmp_path):

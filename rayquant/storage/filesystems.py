@@ -7,14 +7,14 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from pyarrow import ArrowException, fs
 
 from rayquant.errors import RayquantError, first_line
 
-BUCKET_SCHEMES, HUB_SCHEME = ("s3", "gs"), "hf"
+BUCKET_SCHEMES = ("s3", "gs")
+HUB_SCHEME = "hf"
 LOCAL = fs.LocalFileSystem()
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _S3_OPTIONS = {
@@ -41,7 +41,8 @@ class Credentials:
 
     @classmethod
     def for_services(cls, services: Iterable[Service]) -> "Credentials":
-        logins, variables = {}, {}
+        logins = {}
+        variables = {}
         for service in services:
             if service.scheme == HUB_SCHEME:
                 import huggingface_hub
@@ -65,17 +66,24 @@ def bucket_service(scheme: str, authority: str, query: str) -> Service:
     """From a URI's parts. The driver's endpoint and region are fixed here, so that every node uses the same."""
     login, _, bucket = authority.rpartition("@")
     options = dict(parse_qsl(query))
-    for option, names in _S3_OPTIONS.items() if scheme == "s3" else ():
-        if value := next(filter(None, map(os.environ.get, names)), None):
-            options.setdefault(option, value)
-    if scheme == "s3" and "endpoint_override" in options:
-        options.setdefault("region", "us-east-1")  # or else pyarrow asks Amazon where the bucket is
+    if scheme == "s3":
+        options = _s3_defaults(options) | options
     if scheme == "gs":
         options.setdefault("retry_limit_seconds", "15")  # or else each of our own tries takes up to 15 minutes
     service = Service(scheme, bucket, urlencode(options))
     if login:
         _logins[service] = login
     return service
+
+
+def _s3_defaults(given: dict[str, str]) -> dict[str, str]:
+    defaults = {}
+    for option, variables in _S3_OPTIONS.items():
+        if value := next(filter(None, map(os.environ.get, variables)), None):
+            defaults[option] = value
+    if "endpoint_override" in given | defaults:
+        defaults.setdefault("region", "us-east-1")  # or else pyarrow asks Amazon where the bucket is
+    return defaults
 
 
 def filesystem(service: Service | None) -> fs.FileSystem:
@@ -95,26 +103,6 @@ def _connected(service: Service, login: str) -> fs.FileSystem:
 
 
 def _hub(endpoint: str, token: str) -> fs.FileSystem:
-    from huggingface_hub import HfFileSystem
+    from rayquant.storage.hub_files import HubFiles
 
-    class ExactRanges(HfFileSystem):
-        def open(self, path: str, mode: str = "rb", **options: Any) -> Any:
-            return super().open(path, mode, **options | {"cache_type": "none"})
-
-        # The client's own three take any error, such as a rate limit, to mean that nothing is there.
-        def exists(self, path: str, **options: Any) -> bool:
-            return self._kind(path, **options) is not None
-
-        def isdir(self, path: str) -> bool:
-            return self._kind(path) == "directory"
-
-        def isfile(self, path: str) -> bool:
-            return self._kind(path) == "file"
-
-        def _kind(self, path: str, **options: Any) -> str | None:
-            try:
-                return str(self.info(path, **options)["type"])
-            except FileNotFoundError:
-                return None
-
-    return fs.PyFileSystem(fs.FSSpecHandler(ExactRanges(endpoint=endpoint, token=token or None)))
+    return fs.PyFileSystem(fs.FSSpecHandler(HubFiles(endpoint=endpoint, token=token or None)))

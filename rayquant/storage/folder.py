@@ -1,3 +1,5 @@
+"""A folder on any storage, and the few operations on its files that rayquant needs."""
+
 import errno
 import os
 import re
@@ -11,36 +13,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import tenacity
 from pyarrow import BufferOutputStream, NativeFile, fs
 
 from rayquant.errors import RayquantError
 from rayquant.storage.filesystems import BUCKET_SCHEMES, HUB_SCHEME, Service, bucket_service, filesystem
+from rayquant.storage.retries import with_retries
 
 Fill = Callable[[NativeFile], object]
 _PARTIAL_NAME = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
 _REMOVERS = 16
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
-
-
-def _may_pass(error: BaseException) -> bool:
-    import httpx2  # the hub client's, which a job that meets no error need not load
-
-    if isinstance(response := getattr(error, "response", None), httpx2.Response):
-        return response.status_code in (408, 429) or response.is_server_error
-    if isinstance(error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError):
-        return True
-    is_refusal = any(word in str(error) for word in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Read-only"))
-    return isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS) and not is_refusal
-
-
-# About 15 seconds in all.
-patiently = tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
-    stop=tenacity.stop_after_attempt(6),
-    wait=tenacity.wait_exponential(multiplier=0.5),
-    reraise=True,
-)
 
 
 def final_name(name: str) -> str:
@@ -90,11 +71,11 @@ class Folder:
     def has(self, name: str) -> bool:
         return bool(self.info(name).type != fs.FileType.NotFound)
 
-    @patiently
+    @with_retries
     def info(self, name: str) -> fs.FileInfo:
         return self._system.get_file_info(self._path_of(name))
 
-    @patiently
+    @with_retries
     def listing(self, recursive: bool = False) -> list[fs.FileInfo]:
         """Folders may be missing from it: a bucket need not have an object for them."""
         if recursive and not self.service:
@@ -121,17 +102,26 @@ class Folder:
     def open(self, name: str) -> NativeFile:
         return self._system.open_input_file(self._path_of(name))
 
-    @patiently
+    @with_retries
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return bytes(file.read())
 
-    @patiently
     def read_into(self, name: str, offset: int, buffer: Any) -> None:
+        if self.read_up_to(name, offset, buffer) != len(buffer):
+            raise RayquantError(f"{self / name} is truncated.")
+
+    @with_retries
+    def read_up_to(self, name: str, offset: int, buffer: Any) -> int:
+        """Fill `buffer` as far as the file goes, and return how far that is."""
+        if not len(buffer):
+            return 0
+        if self.service and self.service.scheme == HUB_SCHEME:
+            hub_files = self._system.handler.fs
+            return int(hub_files.read_into(self._path_of(name), offset, memoryview(buffer).cast("B")))
         with self.open(name) as file:
             file.seek(offset)
-            if len(buffer) and file.readinto(buffer) != len(buffer):
-                raise RayquantError(f"{self / name} is truncated.")
+            return int(file.readinto(buffer))
 
     def create(self, name: str, fill: Fill, *, durable: bool = True) -> None:
         """Write a file whole, or leave what was there. Files checked by hash need not be `durable`."""
@@ -169,7 +159,7 @@ class Folder:
                 self.copy(name, Folder(scratch))
             yield scratch
 
-    @patiently
+    @with_retries
     def remove(self, name: str) -> None:
         """Delete a file, if it is there. Nothing here deletes a folder with what is in it."""
         path = self._path_of(name)
@@ -190,7 +180,7 @@ class Folder:
             elif self.service.scheme == "s3" and "/" in self.path and not self.listing(recursive=True):
                 self._system.delete_dir(self.path)
 
-    @patiently
+    @with_retries
     def _create_locally(self, name: str, fill: Fill, durable: bool) -> None:
         path = self._path_of(name)
         partial = f"{path}.{secrets.token_hex(4)}.partial"
@@ -209,7 +199,7 @@ class Folder:
                 raise RayquantError(f"the disk that holds {self} is full.") from error
             raise
 
-    @patiently
+    @with_retries
     def _upload(self, name: str, content: object) -> None:
         """An upload that fails leaves the old object as it was."""
 
@@ -221,7 +211,7 @@ class Folder:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(upload).result()
 
-    @patiently
+    @with_retries
     def _stream_new_object(self, name: str, fill: Fill) -> None:
         """Closing the stream publishes what it has got so far, so after a failure that is deleted."""
         path = self._path_of(name)

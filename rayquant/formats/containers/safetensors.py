@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rayquant.errors import RayquantError
 from rayquant.formats.json_files import MAX_JSON_BYTES, parse_json, read_json
 from rayquant.storage import Folder
-from rayquant.storage.folder import patiently
+from rayquant.storage.retries import with_retries
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -139,7 +139,7 @@ def _crc32s(folder: Folder, name: str, content: bytes | memoryview) -> str:
     return " ".join(f"{crc:x}" for crc in (zlib.crc32(header), *map(zlib.crc32, tensors)))
 
 
-@patiently
+@with_retries
 def sha256_of(folder: Folder, name: str) -> str:
     digest = hashlib.sha256()
     with folder.open(name) as file:
@@ -153,7 +153,7 @@ def read_header(folder: Folder, name: str) -> dict[str, Entry]:
     return _parse_header(folder, name, *_read_header_bytes(folder, name))
 
 
-@patiently
+@with_retries
 def _read_header_bytes(folder: Folder, name: str) -> tuple[bytes, int]:
     """Also the file's size."""
     if not folder.info(name).is_file:

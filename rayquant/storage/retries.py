@@ -1,0 +1,28 @@
+"""Trying a call to storage again after an error that may pass."""
+
+import tenacity
+
+_LASTING_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+# pyarrow reports these as a plain OSError.
+_REFUSALS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Read-only")
+
+
+def _may_pass(error: BaseException) -> bool:
+    import httpx2  # the hub client's, which a job that meets no error need not load
+
+    response = getattr(error, "response", None)
+    if isinstance(response, httpx2.Response):
+        return response.status_code in (408, 429) or response.is_server_error
+    if isinstance(error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError):
+        return True
+    is_refusal = any(word in str(error) for word in _REFUSALS)
+    return isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS) and not is_refusal
+
+
+# About 15 seconds in all.
+with_retries = tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_after_attempt(6),
+    wait=tenacity.wait_exponential(multiplier=0.5),
+    reraise=True,
+)
