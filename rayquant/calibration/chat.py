@@ -53,9 +53,9 @@ def chat_of(stored: Any, companions: Mapping[str, Any]) -> Chat:
 
     chat = Chat([_without_media(message) for message in messages], _tools(companions.get(fields.TOOLS)))
     # A row may count the same image in several ways.
-    in_messages = sum(_media_count(message) + len(_media_parts(message)) for message in messages)
+    in_messages = sum(media_count(message) + len(_media_parts(message)) for message in messages)
     marks = sum(text.count(_IMAGE_MARK) for text in chat.texts)
-    return chat._replace(media=max(in_messages, marks, _media_count(companions)))
+    return chat._replace(media=max(in_messages, marks, media_count(companions)))
 
 
 def without_nested_nulls(chat: Chat) -> Chat:
@@ -137,7 +137,7 @@ def _media_parts(message: Message) -> list[Any]:
     return list(filter(_is_media, content)) if isinstance(content, list) else []
 
 
-def _media_count(holder: Mapping[str, Any]) -> int:
+def media_count(holder: Mapping[str, Any]) -> int:
     values = [holder[name] for name in fields.MEDIA if holder.get(name) is not None]
     return sum(len(value) if isinstance(value, list) else 1 for value in values)
 

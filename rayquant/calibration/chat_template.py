@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rayquant.calibration.chat import CALL_PART, WRITTEN_CALL, Chat, Message, UnusableChat, texts_of, type_of
-from rayquant.calibration.chat_spellings import first_release_spelling, functions_of, spellings
+from rayquant.calibration.chat_variants import first_release_variant, functions_of, variants
 from rayquant.errors import first_line
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -30,10 +30,10 @@ class _Flaws(NamedTuple):
 
 
 def rendered(chat: Chat, tokenizer: Any, as_first_release: bool = False) -> Rendered:
-    """As the tokenizer renders the stored messages, unless that fails, or loses what another spelling keeps."""
+    """As the tokenizer renders the stored messages, unless that fails, or loses what another variant keeps."""
     best: tuple[_Flaws, str] | None = None
     refusals = []
-    for messages in [first_release_spelling(chat.messages)] if as_first_release else spellings(chat.messages):
+    for messages in [first_release_variant(chat.messages)] if as_first_release else variants(chat.messages):
         try:
             text = _apply(messages, chat.tools, tokenizer)
         except UnusableChat as refusal:

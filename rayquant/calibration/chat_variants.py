@@ -10,7 +10,7 @@ from rayquant.calibration.chat import CALL_PART, WRITTEN_CALL, Message, from_jso
 _REASONING_PARTS = ("thinking", "reasoning")
 
 
-def spellings(messages: list[Message]) -> Iterator[list[Message]]:
+def variants(messages: list[Message]) -> Iterator[list[Message]]:
     """Each once, and the stored one first."""
     seen = []
     for content, empty, calls in product(
@@ -18,20 +18,20 @@ def spellings(messages: list[Message]) -> Iterator[list[Message]]:
         (_unchanged, _empty_as_text),
         (_calls_as_stored, _arguments_as_objects, _arguments_as_text, _written_call_as_text),
     ):
-        spelled = [empty(calls(content(message))) for message in messages]
-        if spelled not in seen:
-            seen.append(spelled)
-            yield spelled
+        variant = [empty(calls(content(message))) for message in messages]
+        if variant not in seen:
+            seen.append(variant)
+            yield variant
 
 
-def first_release_spelling(messages: list[Message]) -> list[Message]:
+def first_release_variant(messages: list[Message]) -> list[Message]:
     """The only one that a job of the first release used, whose digests a resume has to meet."""
 
-    def spelled(message: Message) -> Message:
+    def converted(message: Message) -> Message:
         message = _with_arguments(_written_call_as_text(message), from_json)
         return message | {"content": "\n".join(texts_of(message.get("content")))}
 
-    return list(map(spelled, messages))
+    return list(map(converted, messages))
 
 
 def functions_of(message: Message) -> list[Mapping[str, Any]]:

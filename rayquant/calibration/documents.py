@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from rayquant.calibration import fields
-from rayquant.calibration.chat import Chat, UnusableChat, chat_of, without_nested_nulls
+from rayquant.calibration.chat import Chat, UnusableChat, chat_of, media_count, without_nested_nulls
 from rayquant.calibration.exchanges import exchange_of
 from rayquant.calibration.vocabulary import Row, Vocabulary
 from rayquant.errors import RayquantError
@@ -30,6 +30,8 @@ Content = Row | str | Chat | UnusableChat
 class Document(NamedTuple):
     place: str
     content: Content
+    media: int = 0
+    """How many images and other files the row had beside its content. A chat counts its own."""
 
     @property
     def characters(self) -> int:
@@ -66,7 +68,7 @@ def documents_of(
             raise RayquantError(f"{place} is nested too deeply.") from None
         blank_rows = blank_rows + 1 if content is None else 0
         if content is not None:
-            yield Document(place, content)
+            yield Document(place, content, _media_beside(value))
         elif blank_rows > MAX_BLANK_ROWS:
             raise RayquantError(f"{place} follows {MAX_BLANK_ROWS:,} blank rows, which is the limit.")
 
@@ -91,6 +93,12 @@ def batched(
         raise
     if batch:
         yield batch
+
+
+def _media_beside(row: Any) -> int:
+    if not isinstance(row, Mapping):
+        return 0
+    return media_count({name: row[key] for name, key in fields.matching(row.keys(), fields.MEDIA).items()})
 
 
 def _content(row: Any, column: str | None, vocabulary: Vocabulary, place: str) -> Content | None:

@@ -6,7 +6,11 @@ from typing import Any
 
 from rayquant.errors import RayquantError
 
-IDS, MASK, TEXT, SYSTEM, TOOLS = "input_ids", "attention_mask", "text", "system", "tools"
+IDS = "input_ids"
+MASK = "attention_mask"
+TEXT = "text"
+SYSTEM = "system"
+TOOLS = "tools"
 CHATS = ("messages", "conversations", "conversation")
 # In order of preference.
 CONTENT = (IDS, TEXT, *CHATS)

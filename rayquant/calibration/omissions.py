@@ -43,7 +43,7 @@ class Omissions:
             yield f"Skipped {self.skipped:,} of {tried:,} rows that cannot be rendered. The first: {self.first_fault}."
         if self.media:
             files = "1 image or other file" if self.media == 1 else f"{self.media:,} images or other files"
-            yield f"Dropped {files} from the chats of {self.source}, since only text is used."
+            yield f"Dropped {files} from the rows of {self.source}, since only text is used."
         if self.dropped_calls:
             calls = "1 tool call" if self.dropped_calls == 1 else f"{self.dropped_calls:,} tool calls"
             yield f"Dropped {calls} from the chats of {self.source}, which the model's chat template does not write."

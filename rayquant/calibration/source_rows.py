@@ -24,7 +24,8 @@ from rayquant.calibration.vocabulary import Row, Vocabulary
 
 DEFAULT_TEXT_LENGTH = 2048
 # Shuffling draws from this much at a time, so that it too reads only the start of a huge file.
-POOL_ROWS, POOL_CHARACTERS = 100_000, 32 << 20
+POOL_ROWS = 100_000
+POOL_CHARACTERS = 32 << 20
 _LIKELY_CHARACTERS_PER_TOKEN = 6
 
 

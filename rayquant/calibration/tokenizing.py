@@ -60,7 +60,7 @@ class Encoder:
         for are_ids, run in groupby(documents, lambda document: isinstance(document.content, np.ndarray)):
             if are_ids:
                 for document in run:
-                    self.omissions.count_used()
+                    self.omissions.count_used(document.media)
                     yield Encoded([np.asarray(document.content)], was_text=False)
                 continue
             for batch in batched(map(self._as_text, run), _BATCH_ROWS, _BATCH_CHARACTERS, defer_errors=True):
@@ -93,11 +93,14 @@ class Encoder:
         yield self.vocabulary.checked(self.vocabulary.encode([text.text], special_tokens)[0][given:], text.place)
 
     def _as_text(self, document: Document) -> _Text:
-        place, content = document
+        place, content, media = document
         try:
             if isinstance(content, UnusableChat):
                 raise content
-            text = self._chat_text(content, place) if isinstance(content, Chat) else _Text(place, str(content))
+            if isinstance(content, Chat):
+                text = self._chat_text(content, place)
+            else:
+                text = _Text(place, str(content), media=media)
             text.text.encode()
         except UnusableChat as fault:
             return _Text(place, "", is_chat=True, fault=str(fault))

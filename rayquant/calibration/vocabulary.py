@@ -37,7 +37,7 @@ class Vocabulary:
         return ids
 
     def checked(self, ids: list[int], place: str) -> Row:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self.size:
-                raise RayquantError(f"{place} has the token id {token}, outside the vocabulary of {self.size}.")
+        if ids and not 0 <= min(ids) <= max(ids) < self.size:
+            token = min(ids) if min(ids) < 0 else max(ids)
+            raise RayquantError(f"{place} has the token id {token}, outside the vocabulary of {self.size}.")
         return np.array(ids, dtype=np.int64)

@@ -62,10 +62,12 @@ def _folder_paths(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise RayquantError(f"{error.filename} cannot be read ({error.strerror}).")
 
-    paths, seen = [], 0
+    paths = []
+    seen = 0
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not is_hidden(name)]
-        if (seen := seen + len(names)) > MAX_FOLDER_FILES:
+        seen += len(names)
+        if seen > MAX_FOLDER_FILES:
             raise RayquantError(f"{folder} holds more than the limit of {MAX_FOLDER_FILES:,} files.")
         paths += [Path(parent, name) for name in names if is_data_file(name)]
     if not paths:

@@ -19,7 +19,7 @@ def parquet_records(file: DataFile, column: str | None) -> Iterator[Record]:
     with file.seekable() as stream:
         # With a buffer and no reading ahead, even a row group is read only as far as its rows are used.
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False)
-        columns = _used_columns(table.schema_arrow, column, file.name)
+        columns = [*_used_columns(table.schema_arrow, column, file.name), *_smallest_media_leaves(table)]
         batches = (
             batch
             for group in range(table.num_row_groups)
@@ -32,26 +32,41 @@ def arrow_records(file: DataFile, column: str | None) -> Iterator[Record]:
     """Both Arrow formats have the same suffix: Feather's with an index, and the stream that `datasets` saves."""
     with file.stream() as stream:
         is_indexed = stream.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
-    with file.seekable() if is_indexed else file.stream() as stream:
-        reader = pa.ipc.open_file(stream) if is_indexed else pa.ipc.open_stream(stream)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_indexed else reader
-        yield from batch_records(batches, column, file.name)
+    if is_indexed:
+        with file.seekable() as stream:
+            reader = pa.ipc.open_file(stream)
+            yield from batch_records(map(reader.get_batch, range(reader.num_record_batches)), column, file.name)
+    else:
+        with file.stream() as stream:
+            yield from batch_records(pa.ipc.open_stream(stream), column, file.name)
 
 
 def batch_records(batches: Iterable[Any], column: str | None, name: str) -> Iterator[Record]:
     numbers = count(1)
     for batch in batches:
-        used = batch.select(_used_columns(batch.schema, column, name))
-        for row in _python_rows(used):
-            yield Record(f"{name}, row {next(numbers)},", row, is_from_table=True)
-
-
-def _python_rows(batch: Any) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(batch), _BATCH_ROWS):
-        yield from batch.slice(start, _BATCH_ROWS).to_pylist()
+        names = [*_used_columns(batch.schema, column, name), *_media_columns(batch.schema)]
+        used = batch.select(list(dict.fromkeys(names)))
+        for start in range(0, len(used), _BATCH_ROWS):
+            for row in used.slice(start, _BATCH_ROWS).to_pylist():
+                yield Record(f"{name}, row {next(numbers)},", row, is_from_table=True)
 
 
 def _used_columns(schema: Any, column: str | None, name: str) -> list[str]:
-    """The others may hold images or embeddings, which are slow to fetch and to convert."""
+    """The others may hold embeddings, which are slow to fetch and to convert."""
     content = fields.content_fields(schema.names, column, name)
     return list(dict.fromkeys([*content, *fields.matching(schema.names, fields.COMPANIONS).values()]))
+
+
+def _media_columns(schema: Any) -> list[str]:
+    return list(fields.matching(schema.names, fields.MEDIA).values())
+
+
+def _smallest_media_leaves(table: Any) -> list[str]:
+    """Images are only counted, for which their paths do as well as their bytes."""
+    if not table.num_row_groups:
+        return []
+    group = table.metadata.row_group(0)
+    leaves = sorted(map(group.column, range(group.num_columns)), key=lambda leaf: leaf.total_compressed_size)
+    paths = [leaf.path_in_schema for leaf in leaves]
+    media = _media_columns(table.schema_arrow)
+    return [next(path for path in paths if path.partition(".")[0] == name) for name in media]

@@ -8,7 +8,8 @@ from rayquant.calibration.shaping import split
 from rayquant.calibration.vocabulary import Row
 
 # Plain text is read up to the larger of these, which leaves enough to spread the rows over.
-_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN = 4 << 20, 8
+_LEAST_CHARACTERS = 4 << 20
+_CHARACTERS_PER_TOKEN = 8
 
 
 def characters_to_read(tokens: int) -> int:
@@ -28,7 +29,8 @@ def leading_texts(files: Sequence[DataFile], characters: int) -> Iterator[str]:
 
 def windows(ids: Row, length: int, wanted: int, spare: int, random: Random | None) -> Iterator[Row]:
     """All of them, the `wanted` first and then the `spare`. A short one is wanted only if whole ones are too few."""
-    rows, whole = split(ids, length), len(ids) // length
+    rows = split(ids, length)
+    whole = len(ids) // length
     if random:
         order = [*random.sample(range(whole), whole), *range(whole, len(rows))]
     else:
