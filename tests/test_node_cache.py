@@ -8,7 +8,7 @@ import pytest
 from hub_server import COMMIT, point_client_at, running_hub
 
 from rayquant import RayquantError
-from rayquant.storage import Folder, node_cache
+from rayquant.storage import Folder, block_reader, node_cache
 from rayquant.storage.node_cache import NodeCache
 
 TENSOR_BYTES = 500
@@ -82,6 +82,18 @@ def test_a_full_disk_is_left_alone(hub, new_cache, tmp_path, monkeypatch):
     buffer = bytearray(10)
     assert new_cache().read_into(hub.folder, "weights", 5, buffer) == 10
     assert (buffer, held_bytes(tmp_path)) == (CONTENT[5:15], 0)
+
+
+def test_a_block_reader_merges_reads_in_memory(hub, monkeypatch):
+    monkeypatch.setattr(block_reader, "_BLOCK_BYTES", LAYER_BYTES // 2)
+    reader = block_reader.BlockReader()
+    buffer = bytearray(TENSOR_BYTES)
+    for offset in offsets_of(7):
+        reader.read_into(hub.folder, "weights", offset, buffer)
+        assert buffer == CONTENT[offset : offset + TENSOR_BYTES]
+    assert hub.requests["resolve"] == 3
+    with pytest.raises(RayquantError, match="weights is truncated"):
+        reader.read_into(hub.folder, "weights", len(CONTENT) - 5, buffer)
 
 
 def test_a_range_past_the_end_is_refused(hub, new_cache):

@@ -41,7 +41,7 @@ def test_whole_lean_and_dropped_passes_give_the_same_bytes(models, rows_file, tm
 
 
 def test_a_stopped_pass_frees_its_tensors_without_the_garbage_collector():
-    module, alive = torch.nn.Identity(), []
+    module, alive = torch.nn.JobIdentity(), []
 
     def stop():
         tensor = torch.ones(1)

@@ -48,7 +48,9 @@ class ProgressDisplay:
         )
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=None)
-        self._layers, self._time_left, self._last_line = 0, "", time.monotonic()
+        self._layers = 0
+        self._time_left = ""
+        self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         # Ray reports a lost node on standard output, which is for results.

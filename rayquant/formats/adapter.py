@@ -5,14 +5,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rayquant import patterns
 from rayquant.errors import RayquantError
 from rayquant.formats.containers.safetensors import Entry, read_header
 from rayquant.formats.json_files import read_json
-from rayquant.settings import patterns
 from rayquant.storage import Folder
 
-FOLDER, CONFIG_FILE, WEIGHTS_FILE = "adapter", "adapter_config.json", "adapter_model.safetensors"
-DOWN, UP = LEAVES = ("lora_A", "lora_B")
+FOLDER = "adapter"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+DOWN = "lora_A"
+UP = "lora_B"
+LEAVES = (DOWN, UP)
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.(lora_[AB])\.weight")
 _USUAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
@@ -27,7 +31,8 @@ def is_adapters(key: str) -> bool:
 
 def describe(ranks: Mapping[str, int]) -> dict[str, Any]:
     """From each module's rank. Loaders differ in whether they multiply by `lora_alpha / r`, so that is 1."""
-    rank, targets = max(ranks.values()), sorted(set(map(_target, ranks)))
+    rank = max(ranks.values())
+    targets = sorted(set(map(_target, ranks)))
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank, "target_modules": targets}
     others = {module: own for module, own in ranks.items() if own != rank}
     return config | ({"rank_pattern": others, "alpha_pattern": others} if others else {})
@@ -47,7 +52,8 @@ def read_pairs(folder: Folder) -> dict[str, tuple[Entry, Entry, float]]:
         raise RayquantError(f"{folder} is not a plain LoRA adapter.")
     pairs = {}
     for key in entries:
-        module = match[1] if (match := _PEFT_KEY.fullmatch(key)) else ""
+        match = _PEFT_KEY.fullmatch(key)
+        module = match[1] if match else ""
         down, up = (entries.get(peft_key(f"{module}.{leaf}")) for leaf in LEAVES)
         if not (down and up and len(down.shape) == len(up.shape) == 2 and 0 < down.shape[0] == up.shape[1]):
             raise RayquantError(f"{folder / WEIGHTS_FILE} holds {key}, which is not one of a pair of LoRA matrices.")
@@ -81,7 +87,8 @@ def _is_alpha(value: Any) -> bool:
 
 def own_entries(checkpoint: Folder) -> dict[str, Entry]:
     """The tensors of the checkpoint's own adapter, as leaves of their modules."""
-    if not checkpoint.has(file := f"{FOLDER}/{WEIGHTS_FILE}"):
+    file = f"{FOLDER}/{WEIGHTS_FILE}"
+    if not checkpoint.has(file):
         return {}
     entries = {}
     for module, (*pair, scaling) in read_pairs(checkpoint / FOLDER).items():

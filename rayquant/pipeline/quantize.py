@@ -26,7 +26,7 @@ from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.output.report import read_report, report_of
 from rayquant.pipeline.output.verification import cautions_about, verify
-from rayquant.pipeline.output.weight_files import ShardWriter, Weights
+from rayquant.pipeline.output.weight_files import WeightFileWriter, WrittenWeights
 from rayquant.pipeline.planning.earlier_run import EarlierRun
 from rayquant.pipeline.planning.forecast import shortfalls
 from rayquant.pipeline.planning.planner import Planner
@@ -155,8 +155,8 @@ class Job:
             ends.append(committed + self.settings.pilot)
         return min(ends, default=None)
 
-    def _run_and_assemble(self, pool: Pool, plan: Plan, out: OutputFolder) -> Weights:
-        with ShardWriter(out) as writer:
+    def _run_and_assemble(self, pool: Pool, plan: Plan, out: OutputFolder) -> WrittenWeights:
+        with WeightFileWriter(out) as writer:
             file_bytes = self.settings.shard_size * 10**6
             assembler = Assembler(self.planner.layout, self.source, self.work.folder, writer, file_bytes)
             for layer, commit in enumerate(self._commits):
@@ -187,7 +187,7 @@ class Job:
 
         drive(pool, run, lambda: len(commits))
 
-    def _write_other_files(self, out: OutputFolder, weights: Weights) -> None:
+    def _write_other_files(self, out: OutputFolder, weights: WrittenWeights) -> None:
         layout = self.planner.layout
         data = self.planner.data
         hub_id = self.source.hub_id

@@ -12,7 +12,7 @@ from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.source.locating import is_hub_id, needs_no_download
 from rayquant.pipeline.state.file_names import JOB_FILE, RECORD_FILE, REPORT_FILE
-from rayquant.pipeline.state.job_identity import Identity
+from rayquant.pipeline.state.job_identity import JobIdentity
 from rayquant.pipeline.state.work_directory import DEFAULT_NAME, WorkDirectory
 from rayquant.settings import ClusterSettings, ResultSettings, Settings
 from rayquant.storage import Folder
@@ -37,7 +37,7 @@ class JobFolders(NamedTuple):
         if settings.spill_dir and not is_shared(settings):
             folders._check_spill_is_outside(Folder.at(settings.spill_dir))
         for folder in folders.in_use():
-            Identity.stored_in(folder)
+            JobIdentity.stored_in(folder)
         if work.has(JOB_FILE) and (work.has(RECORD_FILE) or work.has(REPORT_FILE)):
             raise RayquantError(f"{work} holds a job's output, so it cannot be the work directory.")
         return folders
@@ -49,8 +49,8 @@ class JobFolders(NamedTuple):
         """Once a job is finished, its work directory may hold anything, such as the next job's work."""
         return (self.out,) if self.holds_finished_job() else (self.out, self.work)
 
-    def stored_identity(self) -> Identity | None:
-        return Identity.stored_in(self.out) or Identity.stored_in(self.work)
+    def stored_identity(self) -> JobIdentity | None:
+        return JobIdentity.stored_in(self.out) or JobIdentity.stored_in(self.work)
 
     def _check_spill_is_outside(self, spill: Folder) -> None:
         for folder, role in ((self.work, "the work directory"), (self.out, "the output's folder")):
@@ -65,8 +65,8 @@ class Request:
     """A hub model that is not in the cache yet is still on the hub."""
     folders: JobFolders
     work: WorkDirectory
-    identity: Identity
-    stored: Identity | None
+    identity: JobIdentity
+    stored: JobIdentity | None
     """As the job's first run wrote it."""
     trace: TraceFile | None
 
@@ -79,7 +79,7 @@ class Request:
         revision = revision_for(model, settings, stored)
         from_cache = downloads(settings) and needs_no_download(model, revision)
         source = Source.open(model, from_cache, settings.trust_remote_code, revision)
-        identity = Identity(
+        identity = JobIdentity(
             settings=settings.model_dump(mode="json", include=set(ResultSettings.model_fields)),
             source=source.fingerprints,
             source_samples=source.files.content_samples(),
@@ -108,7 +108,7 @@ def check_data(settings: Settings) -> None:
     check_sources((*settings.calibration, *settings.eval_text))
 
 
-def revision_for(model: PathLike, settings: Settings, stored: Identity | None) -> str | None:
+def revision_for(model: PathLike, settings: Settings, stored: JobIdentity | None) -> str | None:
     """A job stays at the commit that it began with, unless another revision is asked for."""
     if stored and stored.hub_commit and is_hub_id(model) and settings.revision in (None, stored.revision):
         return stored.hub_commit

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rayquant import patterns
 from rayquant.errors import RayquantError
-from rayquant.settings import patterns
 
 
 def from_digits(value: Any) -> Any:

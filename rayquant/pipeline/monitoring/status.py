@@ -10,14 +10,14 @@ from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.output.report import read_report
 from rayquant.pipeline.output.verification import DamagedOutput, verify
 from rayquant.pipeline.state.file_names import JOB_FILE
-from rayquant.pipeline.state.job_identity import Identity
+from rayquant.pipeline.state.job_identity import JobIdentity
 from rayquant.pipeline.state.lease import live_holder
 from rayquant.pipeline.state.work_directory import DEFAULT_NAME, WorkDirectory
 from rayquant.storage import Folder
 
 
 def read_status(out: Folder) -> Status:
-    identity = Identity.stored_in(out) if out.has(JOB_FILE) else None
+    identity = JobIdentity.stored_in(out) if out.has(JOB_FILE) else None
     if not identity:
         raise RayquantError(f"{out} holds no rayquant job.")
     method = identity.settings["method"]

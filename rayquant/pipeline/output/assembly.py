@@ -6,34 +6,38 @@ from concurrent.futures import ThreadPoolExecutor
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.formats.containers.safetensors import Entry
-from rayquant.pipeline.output import expert_fusion
-from rayquant.pipeline.output import weight_files as shards
+from rayquant.pipeline.output import expert_fusion, weight_files
 from rayquant.pipeline.planning.model_info import module_of
 from rayquant.pipeline.planning.output_spec import Layout
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.work_directory import Commit
 from rayquant.storage import Folder
+from rayquant.storage.block_reader import BlockReader
 
 _HEADER_READERS = 16
 
 
 class Assembler:
-    """Writes each shard as soon as all that it holds is committed."""
+    """Writes each weight file as soon as all that it holds is committed."""
 
     def __init__(
-        self, layout: Layout, source: Source, work: Folder, writer: shards.ShardWriter, shard_bytes: int
+        self, layout: Layout, source: Source, work: Folder, writer: weight_files.WeightFileWriter, file_bytes: int
     ) -> None:
-        self.layout, self.source, self.work, self.writer = layout, source, work, writer
-        files = expert_fusion.cut_shards(layout, shard_bytes)
+        self.layout = layout
+        self.source = source
+        self.work = work
+        self.writer = writer
+        files = expert_fusion.modules_by_file(layout, file_bytes)
         writer.out.begin(weight_files=files)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
         self._adapter: dict[str, Entry] = {}
-        self._add(layout.passed)
         self._committed: set[int | None] = set()
+        self._parts = BlockReader()
+        self._add(layout.passed)
 
     def add(self, layer: int | None, commit: Commit) -> None:
-        """Also raises what has gone wrong with any shard so far."""
+        """Also raises what has gone wrong with any file so far."""
         with ThreadPoolExecutor(_HEADER_READERS) as threads:
             for entries in threads.map(lambda part: part.checked_entries(self.work), commit.parts):
                 self._add(entries)
@@ -44,7 +48,7 @@ class Assembler:
                 self.writer.start(name, expert_fusion.fused(self.layout, self._take(modules)))
         self.writer.raise_failure()
 
-    def finish(self) -> shards.Weights:
+    def finish(self) -> weight_files.WrittenWeights:
         assert not self._waiting
         if self._modules:
             module = min(self._modules)
@@ -57,14 +61,22 @@ class Assembler:
 
     def _add(self, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
-            (self._adapter if adapter.is_adapters(key) else self._modules.setdefault(module_of(key), {}))[key] = entry
+            if adapter.is_adapters(key):
+                self._adapter[key] = entry
+            else:
+                self._modules.setdefault(module_of(key), {})[key] = entry
 
-    def _take(self, modules: Sequence[str]) -> dict[str, shards.Pending]:
+    def _take(self, modules: Sequence[str]) -> dict[str, weight_files.LazyTensor]:
         entries: dict[str, Entry] = {}
         for module in modules:
             held = self._modules.pop(module, {})
             if module in self.layout.scope.quantized and not held.keys() - {f"{module}.bias"}:
                 raise RayquantError(f"{self.work} holds no result for {module}; remove it and run again.")
             entries |= sorted(held.items())
-        # No actor may have looked at the tensors that pass through.
-        return {key: shards.copied(key, entry, entry.folder == self.source.folder) for key, entry in entries.items()}
+        return {key: self._copied(key, entry) for key, entry in entries.items()}
+
+    def _copied(self, key: str, entry: Entry) -> weight_files.LazyTensor:
+        if entry.folder == self.source.folder:
+            # No actor may have looked at a tensor that passes through.
+            return weight_files.copied(key, entry, is_checked=True)
+        return weight_files.copied(key, entry, is_checked=False, reader=self._parts)

@@ -6,7 +6,7 @@ from rayquant.events import Report
 from rayquant.formats.engines import Output
 from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.output.report import encode_report
-from rayquant.pipeline.output.weight_files import Weights
+from rayquant.pipeline.output.weight_files import WrittenWeights
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.file_names import REPORT_FILE, SPARE_CARD_FILE
 from rayquant.reporting.card import CARD_FILE, SOURCE_CARD_FILE, is_our_card, model_card
@@ -21,7 +21,7 @@ DOCUMENT_FILES = (REPORT_FILE, PAGE_FILE, SPARE_CARD_FILE, SOURCE_CARD_FILE)
 def documents(
     out: OutputFolder,
     source: Source,
-    weights: Weights,
+    weights: WrittenWeights,
     base_model: str | None,
     output: Output | None,
     job: tuple[Report, Origin] | None,

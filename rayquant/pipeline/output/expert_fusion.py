@@ -11,7 +11,7 @@ from rayquant.pipeline.planning.model_info import module_of
 from rayquant.pipeline.planning.output_spec import Layout
 
 
-def cut_shards(layout: Layout, shard_bytes: int) -> dict[str, list[str]]:
+def modules_by_file(layout: Layout, file_bytes: int) -> dict[str, list[str]]:
     """The modules of each file. Those that are fused stay together."""
     experts = _fused_experts(layout)
     members: dict[str, list[str]] = {}
@@ -19,11 +19,11 @@ def cut_shards(layout: Layout, shard_bytes: int) -> dict[str, list[str]]:
         parent = module_of(module)
         members.setdefault(parent if parent in experts else module, []).append(module)
     sizes = {unit: sum(layout.module_bytes[module] for module in modules) for unit, modules in members.items()}
-    files = weight_files.cut_shards(sizes, shard_bytes)
+    files = weight_files.modules_by_file(sizes, file_bytes)
     return {name: [module for unit in units for module in members[unit]] for name, units in files.items()}
 
 
-def fused(layout: Layout, tensors: Mapping[str, weight_files.Pending]) -> dict[str, weight_files.Pending]:
+def fused(layout: Layout, tensors: Mapping[str, weight_files.LazyTensor]) -> dict[str, weight_files.LazyTensor]:
     """`tensors` hold all of an expert's or none."""
     result = dict(tensors)
     for expert in sorted(_fused_experts(layout)):
@@ -41,7 +41,7 @@ def _fused_experts(layout: Layout) -> set[str]:
     return {module_of(module) for module in layout.scope.quantized if layout.scope.candidates[module].experts}
 
 
-def _interleaved(parts: list[weight_files.Pending]) -> weight_files.Pending:
+def _interleaved(parts: list[weight_files.LazyTensor]) -> weight_files.LazyTensor:
     rows, *others = parts[0].spec.shape
 
     def chunks() -> Iterator[bytes]:
@@ -50,4 +50,4 @@ def _interleaved(parts: list[weight_files.Pending]) -> weight_files.Pending:
 
     origins = [part.origin for part in parts if part.origin]
     origin = " and ".join(origins) if len(origins) == len(parts) else None
-    return weight_files.Pending(Spec(parts[0].spec.dtype, (len(parts) * rows, *others)), chunks, origin)
+    return weight_files.LazyTensor(Spec(parts[0].spec.dtype, (len(parts) * rows, *others)), chunks, origin)

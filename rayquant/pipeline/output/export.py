@@ -46,8 +46,8 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
     with _held(folder, source, bool(adapter_entries)) as out, source.files.unchanged(), ThreadPoolExecutor(1) as thread:
         # Or else damaged weights would get sound hashes.
         source_check = thread.submit(check_weights, source.folder)
-        with weight_files.ShardWriter(out) as writer:
-            for name, own in _by_shard(tensors, settings.shard_size * 10**6).items():
+        with weight_files.WeightFileWriter(out) as writer:
+            for name, own in _by_file(tensors, settings.shard_size * 10**6).items():
                 writer.start(name, own)
             weights = writer.finish(adapter_entries)
         source_check.result()
@@ -83,10 +83,12 @@ def _held(folder: Folder, source: Source, has_adapter: bool) -> Iterator[OutputF
             raise
 
 
-def _by_shard(tensors: dict[str, weight_files.Pending], shard_bytes: int) -> dict[str, dict[str, weight_files.Pending]]:
+def _by_file(
+    tensors: dict[str, weight_files.LazyTensor], file_bytes: int
+) -> dict[str, dict[str, weight_files.LazyTensor]]:
     keys: dict[str, list[str]] = {}
     for key in sorted(tensors):
         keys.setdefault(module_of(key), []).append(key)
     sizes = {module: sum(tensors[key].spec.nbytes for key in own) for module, own in keys.items()}
-    files = weight_files.cut_shards(sizes, shard_bytes)
+    files = weight_files.modules_by_file(sizes, file_bytes)
     return {name: {key: tensors[key] for module in modules for key in keys[module]} for name, modules in files.items()}

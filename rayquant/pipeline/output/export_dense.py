@@ -8,14 +8,14 @@ from torch import Tensor
 
 from rayquant.formats.checkpoint import spec_of
 from rayquant.models.weights.stacking import stack_member, stack_on_disk
-from rayquant.pipeline.output.weight_files import Pending, as_bytes, copied
+from rayquant.pipeline.output.weight_files import LazyTensor, as_bytes, copied
 from rayquant.pipeline.planning.model_info import ModelFacts
 from rayquant.pipeline.planning.stale_scales import stale_scales
 
 _CPU = torch.device("cpu")
 
 
-def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) -> Pending:
+def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) -> LazyTensor:
     dtype = getattr(torch, facts.dtype)
     shape = facts.checkpoint.shape(key)
 
@@ -24,10 +24,10 @@ def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) ->
             tensor = facts.checkpoint.read(key, _CPU, dtype, index)
             yield as_bytes(tensor.T if is_input_major else tensor)
 
-    return Pending(spec_of(dtype, shape[::-1] if is_input_major else shape), chunks)
+    return LazyTensor(spec_of(dtype, shape[::-1] if is_input_major else shape), chunks)
 
 
-def dense_tensors(facts: ModelFacts) -> dict[str, Pending]:
+def dense_tensors(facts: ModelFacts) -> dict[str, LazyTensor]:
     input_major = {key for names in facts.names.layers for key in names.input_major}
     stale = stale_scales(facts)
     tensors = {}
@@ -43,7 +43,7 @@ def dense_tensors(facts: ModelFacts) -> dict[str, Pending]:
     return tensors
 
 
-def _stack_experts(facts: ModelFacts, layer: int, tensors: dict[str, Pending]) -> None:
+def _stack_experts(facts: ModelFacts, layer: int, tensors: dict[str, LazyTensor]) -> None:
     """For the families whose experts transformers reads only stacked."""
     experts, names, dtype = facts.layers[layer].experts, facts.names.layers[layer].experts, getattr(torch, facts.dtype)
     if not experts or not names or names.stacks or facts.namer.stock_loader_stacks(names):
@@ -60,4 +60,4 @@ def _stack_experts(facts: ModelFacts, layer: int, tensors: dict[str, Pending]) -
         del tensors[key]
     for name, blank in module.state_dict().items():
         key = stack_on_disk(facts.namer, f"{names.prefix}.{name}")
-        tensors[key] = Pending(spec_of(dtype, blank.shape), partial(members, name))
+        tensors[key] = LazyTensor(spec_of(dtype, blank.shape), partial(members, name))

@@ -16,7 +16,7 @@ from rayquant.formats.registry import FORMATS, blank_tensors, format_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output.export_dense import decoded_tensor
-from rayquant.pipeline.output.weight_files import Pending, as_bytes, copied
+from rayquant.pipeline.output.weight_files import LazyTensor, as_bytes, copied
 from rayquant.pipeline.planning.model_info import ModelFacts, module_of
 from rayquant.pipeline.planning.module_table import StoredScope
 from rayquant.pipeline.planning.output_spec import Layout
@@ -49,7 +49,7 @@ class Repacking:
         check_targets(engines, self.layout.for_engines)
         self.config, self._latest = self.layout.quantization_config, threading.local()
 
-    def tensors(self) -> dict[str, Pending]:
+    def tensors(self) -> dict[str, LazyTensor]:
         tensors = {key: copied(key, entry, is_checked=True) for key, entry in self.layout.passed.items()}
         blanks = cache(partial(blank_tensors, self.format))
         for module, scheme in self.schemes.items():
@@ -59,7 +59,7 @@ class Repacking:
             candidate = self.layout.scope.candidates[module]
             for leaf, blank in blanks(candidate.rows, candidate.columns, scheme).items():
                 spec = spec_of(blank.dtype, blank.shape)
-                tensors[f"{module}.{leaf}"] = Pending(spec, partial(self._chunks, module, leaf))
+                tensors[f"{module}.{leaf}"] = LazyTensor(spec, partial(self._chunks, module, leaf))
         return expert_fusion.fused(self.layout, tensors)
 
     def _stored(self, module: str) -> tuple[Scheme, bool]:

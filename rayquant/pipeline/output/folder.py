@@ -35,9 +35,9 @@ class OutputFolder:
 
         `copies` are to come from those folders, so one that is here already is in nobody's way.
         """
-        names, copies = set(names), copies or {}
+        copies = copies or {}
         present = set(self.folder.names())
-        suspects = {name for name in names | copies.keys() if name.partition("/")[0] in present}
+        suspects = {name for name in {*names, *copies} if name.partition("/")[0] in present}
         suspects |= set(filter(misleads_loaders, present))
         taken = [name for name in sorted(suspects) if not self.is_free(name)]
         self._refuse([name for name in taken if name not in copies or not self._holds(name, copies[name].read(name))])

@@ -43,10 +43,9 @@ def faults_in(out: Folder) -> list[str]:
 def inferred_record(out: Folder, source: Source, has_adapter: bool) -> Record:
     """Of a job or an export that was stopped while it wrote its output."""
     names = {final_name(name) for name in out.names()}
-    shards = filter(is_weight_file, names)
-    # One may be the user's copy of the source's shard of that name.
-    weight_files = [name for name in shards if not _has_same_size(name, out, source.folder)]
-    # That version wrote everything else after the shards.
+    # One may be the user's copy of the source's file of that name.
+    weight_files = [name for name in filter(is_weight_file, names) if not _has_same_size(name, out, source.folder)]
+    # That version wrote everything else after the weights.
     if not weight_files:
         return Record()
     small_files = list(_small_files(out, source))

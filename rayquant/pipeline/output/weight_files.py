@@ -16,13 +16,14 @@ from rayquant.formats.checkpoint import torch_dtype
 from rayquant.formats.containers.safetensors import COPY_BYTES, INDEX_FILE, DamagedPart, Entry, Shaped, encode_header
 from rayquant.formats.json_files import encode_json
 from rayquant.pipeline.output.folder import OutputFolder
-from rayquant.pipeline.state.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, shard_name
+from rayquant.pipeline.state.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_file_name
+from rayquant.storage.block_reader import BlockReader
 
 _WIDEST_BYTES = 8
 _WRITERS = 4
 
 
-class Pending(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor whose bytes are made only when its turn comes."""
 
     spec: Shaped
@@ -31,8 +32,8 @@ class Pending(NamedTuple):
     """Within one job, equal only for the same bytes. None if that cannot be told."""
 
 
-class Weights(NamedTuple):
-    """What a `ShardWriter` has written."""
+class WrittenWeights(NamedTuple):
+    """What a `WeightFileWriter` has written."""
 
     total_bytes: int
     adapter_rank: int
@@ -40,7 +41,7 @@ class Weights(NamedTuple):
     """The index, and the adapter's config, which are yet to be written."""
 
 
-def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
+def copied(key: str, entry: Entry, is_checked: bool, reader: BlockReader | None = None) -> LazyTensor:
     """With `is_checked`, for a tensor that nobody else has looked at, NaN is refused."""
     dtype = torch_dtype(entry)
     may_be_nan = is_checked and dtype.is_floating_point and entry.item_bytes > 1
@@ -50,7 +51,7 @@ def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
         has_nan = False
         for start in range(0, entry.nbytes, COPY_BYTES):
             chunk = bytearray(min(COPY_BYTES, entry.nbytes - start))
-            _read_chunk(entry, start, chunk)
+            _read_chunk(entry, start, chunk, reader)
             if entry.crc32 is not None:
                 crc32 = zlib.crc32(chunk, crc32)
             has_nan |= may_be_nan and bool(torch.frombuffer(chunk, dtype=dtype).amax().isnan())
@@ -61,12 +62,15 @@ def copied(key: str, entry: Entry, is_checked: bool) -> Pending:
             raise RayquantError(f"The tensor {key} holds NaN values.")
 
     origin = f"{entry.file} at {entry.offset}" if entry.crc32 is None else f"CRC {entry.crc32}"
-    return Pending(entry, chunks, origin)
+    return LazyTensor(entry, chunks, origin)
 
 
-def _read_chunk(entry: Entry, start: int, chunk: bytearray) -> None:
+def _read_chunk(entry: Entry, start: int, chunk: bytearray, reader: BlockReader | None) -> None:
     try:
-        entry.folder.read_into(entry.file, entry.offset + start, chunk)
+        if reader:
+            reader.read_into(entry.folder, entry.file, entry.offset + start, chunk)
+        else:
+            entry.folder.read_into(entry.file, entry.offset + start, chunk)
     except (FileNotFoundError, RayquantError):
         if entry.crc32 is None:
             raise
@@ -77,20 +81,24 @@ def as_bytes(tensor: torch.Tensor) -> object:
     return tensor.contiguous().view(-1).view(torch.uint8).numpy()
 
 
-def cut_shards(module_bytes: Mapping[str, int], shard_bytes: int) -> dict[str, list[str]]:
+def modules_by_file(module_bytes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
     """The modules of each file, in the order of the layers. A module's tensors stay together."""
-    shards: list[list[str]] = []
+    files: list[list[str]] = []
     room = 0
-    for module in sorted(module_bytes, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name)):
-        if not shards or module_bytes[module] > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(module)
+    for module in sorted(module_bytes, key=_in_numeric_order):
+        if not files or module_bytes[module] > room:
+            files.append([])
+            room = file_bytes
+        files[-1].append(module)
         room -= module_bytes[module]
-    return {shard_name(number, len(shards)): modules for number, modules in enumerate(shards, start=1)}
+    return {weight_file_name(number, len(files)): modules for number, modules in enumerate(files, start=1)}
 
 
-class ShardWriter:
+def _in_numeric_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(8), name)
+
+
+class WeightFileWriter:
     """Writes several files at once. Leaving its context abandons those that are unfinished."""
 
     def __init__(self, out: OutputFolder) -> None:
@@ -106,7 +114,7 @@ class ShardWriter:
         self._is_stopped.set()
         self._threads.shutdown(cancel_futures=True)
 
-    def start(self, name: str, tensors: Mapping[str, Pending]) -> None:
+    def start(self, name: str, tensors: Mapping[str, LazyTensor]) -> None:
         self._writes[name] = self._threads.submit(self._write, name, tensors)
 
     def raise_failure(self) -> None:
@@ -114,8 +122,8 @@ class ShardWriter:
         for write in filter(Future.done, self._writes.values()):
             write.result()
 
-    def finish(self, adapter_entries: Mapping[str, Entry]) -> Weights:
-        """Wait for the shards, and write the adapter if there are entries, named as leaves of their modules."""
+    def finish(self, adapter_entries: Mapping[str, Entry]) -> WrittenWeights:
+        """Wait for the files, and write the adapter if there are entries, named as leaves of their modules."""
         sizes = {name: write.result() for name, write in self._writes.items()}
         files = dict(sorted((key, name) for name, own in sizes.items() for key in own))
         total = sum(sum(own.values()) for own in sizes.values())
@@ -128,9 +136,9 @@ class ShardWriter:
             tensors = {adapter.peft_key(key): copied(key, entry, is_checked=True) for key, entry in in_order}
             total += sum(self._write(ADAPTER_WEIGHTS, tensors).values())
             descriptions[ADAPTER_CONFIG] = encode_json(adapter.describe(ranks))
-        return Weights(total, max(ranks.values(), default=0), descriptions)
+        return WrittenWeights(total, max(ranks.values(), default=0), descriptions)
 
-    def _write(self, name: str, tensors: Mapping[str, Pending]) -> dict[str, int]:
+    def _write(self, name: str, tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
         """Returns each tensor's size."""
 
         def place(key: str) -> int:

@@ -15,19 +15,19 @@ PROGRESS_FILE = "rayquant-progress.json"
 ADAPTER_WEIGHTS = f"{adapter.FOLDER}/{adapter.WEIGHTS_FILE}"
 ADAPTER_CONFIG = f"{adapter.FOLDER}/{adapter.CONFIG_FILE}"
 
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_WEIGHT_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 # transformers takes a folder with the first for an adapter, and engines prefer the others to config.json.
 _PREFERRED_CONFIGS = (adapter.CONFIG_FILE, "quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # File systems and file managers put these into a folder that its user takes for empty, such as a mount point.
 _SYSTEM_NAMES = re.compile(r"lost\+found|\.snapshots?|\.zfs|\.DS_Store|\.Trash-\d+|\.nfs[0-9a-f]+")
 
 
-def shard_name(number: int, count: int) -> str:
+def weight_file_name(number: int, count: int) -> str:
     return f"model-{number:05d}-of-{count:05d}.safetensors"
 
 
 def is_weight_file(name: str) -> bool:
-    return name == ADAPTER_WEIGHTS or bool(_SHARD.fullmatch(name))
+    return name == ADAPTER_WEIGHTS or bool(_WEIGHT_FILE.fullmatch(name))
 
 
 def misleads_loaders(name: str) -> bool:

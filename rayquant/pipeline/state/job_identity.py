@@ -15,7 +15,7 @@ from rayquant.storage import Folder
 _HUB_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-class Identity(BaseModel):
+class JobIdentity(BaseModel):
     """It ends up in the output, which people upload, so it holds no path and no calibration text."""
 
     format_version: int = FORMAT_VERSION
@@ -33,7 +33,8 @@ class Identity(BaseModel):
         if folder.is_file():
             raise RayquantError(f"{folder} is a file, not a folder.")
         if not folder.has(JOB_FILE):
-            if others := [name for name in folder.names() if not counts_as_empty(name) and not _is_bare(folder / name)]:
+            others = [name for name in folder.names() if not counts_as_empty(name) and not _is_bare(folder / name)]
+            if others:
                 raise RayquantError(f"{folder} holds other files, such as {others[0]}; give a new or empty folder.")
             return None
         content = read_json(folder, JOB_FILE)
@@ -84,10 +85,9 @@ class Identity(BaseModel):
         changed |= {name for name, sample in stored.source_samples.items() if samples.get(name, sample) != sample}
         if not changed:
             return []
-        weights = changed - {"config.json"}
-        return [
-            f"the source weights changed ({max(weights)})" if weights else "the source config changed (config.json)"
-        ]
+        if weights := changed - {"config.json"}:
+            return [f"the source weights changed ({max(weights)})"]
+        return ["the source config changed (config.json)"]
 
 
 def _is_bare(folder: Folder) -> bool:

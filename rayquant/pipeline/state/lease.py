@@ -23,7 +23,8 @@ from rayquant.storage import Folder
 
 PREFIX = ".rayquant-lease-"
 LEASE_NAME = re.compile(rf"{re.escape(PREFIX)}[0-9a-f]{{16}}")
-RENEWAL_SECONDS, LIFE_SECONDS = 5.0, 60.0
+RENEWAL_SECONDS = 5.0
+LIFE_SECONDS = 60.0
 
 
 class Holder(BaseModel):
@@ -38,20 +39,22 @@ class Holder(BaseModel):
         space = ""
         with suppress(OSError):
             space = f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{Path('/proc/self/ns/pid').readlink()}"
-        return cls(host=socket.gethostname(), processes=space, pid=os.getpid(), born=_birth(os.getpid()))
+        return cls(host=socket.gethostname(), processes=space, pid=os.getpid(), born=_start_time(os.getpid()))
 
     def is_alive(self) -> bool | None:
         """None if this process cannot tell."""
         if not self.processes or self.processes != self.this_process().processes:
             return None
         with suppress(psutil.NoSuchProcess):
-            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE and abs(_birth(self.pid) - self.born) < 2
+            is_same_process = abs(_start_time(self.pid) - self.born) < 2
+            return is_same_process and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
         return False
 
 
 class Lease:
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.name = folder, f"{PREFIX}{secrets.token_hex(8)}"
+        self.folder = folder
+        self.name = f"{PREFIX}{secrets.token_hex(8)}"
         self._content = Holder.this_process().model_dump_json().encode()
 
     @contextmanager
@@ -62,7 +65,7 @@ class Lease:
         renewer.start()
         try:
             for name in set(_leases(self.folder)) - {self.name}:
-                self._outlast(name, listener)
+                self._take_over(name, listener)
             yield
         finally:
             stop.set()
@@ -75,25 +78,33 @@ class Lease:
         if not self.folder.has(self.name):
             raise RayquantError(f"Another rayquant job has taken over {self.folder}.")
 
-    def _outlast(self, name: str, listener: Listener) -> None:
+    def _take_over(self, name: str, listener: Listener) -> None:
         """Remove another's lease once it is known to be dead, or refuse once it is known to live."""
-        holder, renewed = _holder(self.folder, name), self.folder.info(name).mtime_ns
-        is_alive, is_announced = holder.is_alive() if holder else False, False
-        while is_alive is None:
-            latest, now = (self.folder.info(lease).mtime_ns for lease in (name, self.name))
-            if latest is None or latest != renewed or (now or 0) - latest > LIFE_SECONDS * 1e9:
-                is_alive = latest is not None and latest != renewed
-                break
-            self.confirm()
-            if not is_announced:
-                listener(
-                    Notice(f"Waiting up to {LIFE_SECONDS:g} s to see whether another job still uses {self.folder}.")
-                )
-            is_announced = True
-            time.sleep(RENEWAL_SECONDS / 10)
+        holder = _holder(self.folder, name)
+        is_alive = holder.is_alive() if holder else False
+        if is_alive is None:
+            is_alive = self._is_being_renewed(name, listener)
         if holder and is_alive:
             raise RayquantError(f"Another rayquant job is using {self.folder} (process {holder.pid} on {holder.host}).")
         self.folder.remove(name)
+
+    def _is_being_renewed(self, name: str, listener: Listener) -> bool:
+        """Waits until the lease is renewed, is removed or has expired. Our own lease gives the storage's time."""
+        first_seen = self.folder.info(name).mtime_ns
+        is_announced = False
+        while (renewed := self.folder.info(name).mtime_ns) is not None:
+            if renewed != first_seen:
+                return True
+            now = self.folder.info(self.name).mtime_ns or 0
+            if now - renewed > LIFE_SECONDS * 1e9:
+                break
+            self.confirm()
+            if not is_announced:
+                question = f"whether another job still uses {self.folder}"
+                listener(Notice(f"Waiting up to {LIFE_SECONDS:g} s to see {question}."))
+                is_announced = True
+            time.sleep(RENEWAL_SECONDS / 10)
+        return False
 
     def _renew(self, stop: threading.Event) -> None:
         while not stop.wait(RENEWAL_SECONDS):
@@ -108,7 +119,8 @@ class Lease:
 def live_holder(folder: Folder) -> Holder | None:
     """For a reader, who writes nothing, and so goes by its own clock."""
     for name in _leases(folder):
-        holder, renewed = _holder(folder, name), folder.info(name).mtime_ns or 0
+        holder = _holder(folder, name)
+        renewed = folder.info(name).mtime_ns or 0
         is_alive = holder.is_alive() if holder else False
         if is_alive or (is_alive is None and time.time() - renewed / 1e9 < LIFE_SECONDS):
             return holder
@@ -125,6 +137,6 @@ def _holder(folder: Folder, name: str) -> Holder | None:
     return None
 
 
-def _birth(pid: int) -> float:
+def _start_time(pid: int) -> float:
     """Since boot, so that setting the clock does not change it."""
     return psutil.Process(pid).create_time() - psutil.boot_time()

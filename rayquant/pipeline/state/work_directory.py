@@ -26,7 +26,7 @@ from rayquant.events import LayerCheck, LinearRecord, Listener, Scores
 from rayquant.formats.containers.safetensors import Part
 from rayquant.pipeline.state.file_names import JOB_FILE
 from rayquant.pipeline.state.format_version import FORMAT_VERSION, check_version
-from rayquant.pipeline.state.job_identity import Identity
+from rayquant.pipeline.state.job_identity import JobIdentity
 from rayquant.pipeline.state.lease import LEASE_NAME, Lease
 from rayquant.storage import Folder, final_name
 
@@ -93,7 +93,7 @@ class WorkDirectory:
         self._check_source = check_source
 
     @contextmanager
-    def claimed(self, identity: Identity, listener: Listener) -> Iterator[None]:
+    def claimed(self, identity: JobIdentity, listener: Listener) -> Iterator[None]:
         is_users = self.folder.has("") and not self.folder.has(JOB_FILE) and not self.folder.path.endswith(DEFAULT_NAME)
         with self.lease.held(listener):
             identity.claim(self.folder)
@@ -104,8 +104,10 @@ class WorkDirectory:
     def check_versions(self) -> None:
         """Before anything is changed: `_read` would take a newer manifest for a torn one, and its work be dropped."""
         for name in filter(_MANIFEST_FOLDERS.fullmatch, self.folder.names()):
+            file = f"{name}/{_MANIFEST}"
             with suppress(FileNotFoundError, ValueError):
-                if isinstance(content := json.loads(self.folder.read(file := f"{name}/{_MANIFEST}")), dict):
+                content = json.loads(self.folder.read(file))
+                if isinstance(content, dict):
                     check_version(content, self.folder / file)
 
     def planned_layers(self) -> int:
@@ -138,7 +140,8 @@ class WorkDirectory:
 
     def drop_layers(self, first: int, end: int) -> bool:
         """With all that followed from them. Returns whether the first had a manifest."""
-        had_manifest, present = self.folder.has(f"{layer_folder(first)}/{_MANIFEST}"), self.folder.names()
+        had_manifest = self.folder.has(f"{layer_folder(first)}/{_MANIFEST}")
+        present = self.folder.names()
         self.drop_saves(after=first)
         for layer in (None, *reversed(range(first, end))):
             if layer_folder(layer) in present:
