@@ -14,10 +14,12 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rayquant import __version__, api
+from rayquant import api
 from rayquant.calibration.sources import DataSource
+from rayquant.cli import display
 from rayquant.errors import RayquantError
 from rayquant.settings import Engine, EvalSettings, ExportSettings, GenerateSettings, Settings
+from rayquant.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 Command = Callable[..., None]
@@ -39,22 +41,26 @@ def metavar(field: FieldInfo) -> str:
     return "|".join(map(str, choices)) or ("N" if {int, float} & set(kinds) else "TEXT")
 
 
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any
+    if field.annotation in (bool, bool | None):
+        kind = bool
+        option = typer.Option(help=field.description)
+    else:
+        kind = list[str] if field.annotation in _REPEATABLE else str
+        has_default = not field.is_required() and field.default not in (None, ())
+        default = f" [default: {field.default}]" if has_default else ""
+        option = typer.Option(help=f"{field.description}{default}", metavar=metavar(field))
+    annotation: Any = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
 def _with_flags(model: type[BaseModel]) -> Callable[[Command], Command]:
     """Give a command a flag for each setting. Values stay text, for the settings model to parse and judge."""
 
-    def flag(name: str, field: FieldInfo) -> inspect.Parameter:
-        is_switch = field.annotation in (bool, bool | None)
-        default = (
-            "" if field.default in (None, ()) or field.is_required() or is_switch else f" [default: {field.default}]"
-        )
-        option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch else metavar(field))
-        kind: Any = bool if is_switch else list[str] if field.annotation in _REPEATABLE else str
-        annotation: Any = Annotated[kind | None, option]
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        flags = [flag(name, field) for name, field in model.model_fields.items()]
+        flags = [_flag(name, field) for name, field in model.model_fields.items()]
         vars(command)["__signature__"] = inspect.Signature([*own, *flags])
         return command
 
@@ -83,12 +89,10 @@ def quantize(
     **flags: Any,
 ) -> None:
     """Quantize MODEL into OUT. The same command again resumes."""
-    from rayquant.cli.display import ProgressDisplay, printable, summary_lines
-
     with _failures_as_sentences("Interrupted; the same command resumes from the last committed layer."):
-        with ProgressDisplay() as display:
-            summary = api.quantize(model, out, config=config, on_event=display, **_given(flags))
-        print("\n".join(map(printable, summary_lines(summary))))
+        with display.ProgressDisplay() as progress:
+            summary = api.quantize(model, out, config=config, on_event=progress, **_given(flags))
+        _print_lines(display.summary_lines(summary))
 
 
 @app.command()
@@ -101,11 +105,9 @@ def plan(
     **flags: Any,
 ) -> None:
     """Show what quantize would do and need, from headers alone."""
-    from rayquant.cli.display import forecast_lines, printable
-
     with _failures_as_sentences("Interrupted."):
         forecast = api.plan(model, out, config=config, **_given(flags))
-        print(json.dumps(asdict(forecast)) if as_json else "\n".join(map(printable, forecast_lines(forecast))))
+        _print_result(asdict(forecast), display.forecast_lines(forecast), as_json)
 
 
 @app.command()
@@ -113,11 +115,9 @@ def status(
     out: Annotated[str, typer.Argument(help="The job's output folder or URI.")], as_json: AsJson = False
 ) -> None:
     """Show the progress of a running, stopped or finished job."""
-    from rayquant.cli.display import printable, status_lines
-
     with _failures_as_sentences("Interrupted."):
         found = api.status(out)
-        print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, status_lines(found))))
+        _print_result(asdict(found), display.status_lines(found), as_json)
 
 
 @app.command()
@@ -126,11 +126,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every file of OUT against the hash that was recorded when it was written."""
-    from rayquant.cli.display import printable, verification_lines
-
     with _failures_as_sentences("Interrupted."):
         found = api.verify(out)
-        print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, verification_lines(found))))
+        _print_result(asdict(found), display.verification_lines(found), as_json)
 
 
 @app.command("eval")
@@ -142,13 +140,12 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure how far OUT is from MODEL: KL, perplexity, top-1 agreement, and each layer's error."""
-    from rayquant.cli.display import ProgressDisplay, evaluation_lines
-
     with _failures_as_sentences("Interrupted."):
-        with ProgressDisplay(layer_lines=False) as display:
-            result = api.evaluate(model, out, on_event=display, **_given(flags))
+        with display.ProgressDisplay(layer_lines=False) as progress:
+            result = api.evaluate(model, out, on_event=progress, **_given(flags))
         fields = asdict(result)
-        print(json.dumps(fields.pop("scores") | fields) if as_json else "\n".join(evaluation_lines(result)))
+        scores = fields.pop("scores")
+        _print_result(scores | fields, display.evaluation_lines(result), as_json)
 
 
 @app.command()
@@ -159,12 +156,10 @@ def export(
     **flags: Any,
 ) -> None:
     """Write the same codes in another format, or decoded. Refuses if that would change a weight."""
-    from rayquant.cli.display import printable
-
     with _failures_as_sentences("Interrupted."):
         result = api.export(out, new, **_given(flags))
         done = f"Wrote {result.out} in the {result.format} format, with {result.weight_bytes / 1e6:,.1f} MB of weights."
-        print("\n".join(map(printable, (*result.cautions, done))))
+        _print_lines([*result.cautions, done])
 
 
 @app.command()
@@ -175,13 +170,24 @@ def generate(
     **flags: Any,
 ) -> None:
     """Stream text from OUT, whose weights stay packed."""
-    from rayquant.cli.display import printable
-
     with _failures_as_sentences("Interrupted."):
-        api.generate(
-            out, prompt, on_text=lambda text: print(printable(text, "\n\t"), end="", flush=True), **_given(flags)
-        )
+        api.generate(out, prompt, on_text=_print_piece, **_given(flags))
         print()
+
+
+def _print_result(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(fields))
+    else:
+        _print_lines(lines)
+
+
+def _print_lines(lines: list[str]) -> None:
+    print("\n".join(map(display.printable, lines)))
+
+
+def _print_piece(text: str) -> None:
+    print(display.printable(text, allowed="\n\t"), end="", flush=True)
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -190,14 +196,12 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
-    from rayquant.cli.display import printable
-
     try:
         yield
     except RayquantError as error:
         if os.environ.get("RAYQUANT_TRACEBACK"):
             raise
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {display.printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         print(if_interrupted, file=sys.stderr)

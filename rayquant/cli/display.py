@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from datetime import timedelta
 from statistics import fmean
@@ -21,6 +22,7 @@ from rayquant.events import (
     LayerDone,
     Notice,
     Scores,
+    Share,
     Stage,
     Started,
     Status,
@@ -133,37 +135,45 @@ def verification_lines(verified: Verified) -> list[str]:
 def status_lines(status: Status) -> list[str]:
     if not status.layers and status.message:
         return [f"{status.state.capitalize()}: {status.message}"]
-    line = (
-        f"{status.state.capitalize()}: {status.method}, {status.committed_layers} of {status.layers} layers committed"
-    )
-    lines = [line + (f", about {_duration(status.seconds_left)} left." if status.seconds_left else ".")]
-    lines += [status.message] if status.message else []
-    lines += [f"Check rows after layer {status.check.layer}: {_drift(status.check)}."] if status.check else []
-    return [*lines, f"Check rows: {_scores(status.scores)}."] if status.scores else lines
+    progress = f"{status.committed_layers} of {status.layers} layers committed"
+    time_left = f", about {_duration(status.seconds_left)} left" if status.seconds_left else ""
+    lines = [f"{status.state.capitalize()}: {status.method}, {progress}{time_left}."]
+    if status.message:
+        lines.append(status.message)
+    if status.check:
+        lines.append(f"Check rows after layer {status.check.layer}: {_drift(status.check)}.")
+    if status.scores:
+        lines.append(f"Check rows: {_scores(status.scores)}.")
+    return lines
 
 
 def forecast_lines(forecast: Forecast) -> list[str]:
-    width = max(len(share.name) for share in forecast.shares)
-    spill = f", of which {size_text(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
-    copied = f"Copied beside the weights, {size_text(forecast.copied_bytes)}: {listed(forecast.copied_files, 20)}."
-    return [
-        forecast.headline,
-        "",
-        *(
-            f"{s.name:<{width}} {s.modules:>7,} x {size_text(s.output_bytes):>10}  {s.treatment}"
-            for s in forecast.shares
-        ),
-        "",
+    lines = [forecast.headline, "", *_share_lines(forecast.shares), ""]
+    lines.append(
         f"Output: {size_text(forecast.output_bytes)}; {forecast.bits_per_weight:.2f} bits for each weight, "
-        f"and {forecast.bits_per_quantized_weight:.2f} for each quantized one.",
-        *([copied] if forecast.copied_files else []),
+        f"and {forecast.bits_per_quantized_weight:.2f} for each quantized one."
+    )
+    if forecast.copied_files:
+        files = listed(forecast.copied_files, 20)
+        lines.append(f"Copied beside the weights, {size_text(forecast.copied_bytes)}: {files}.")
+    spill = f", of which {size_text(forecast.spill_bytes)} spills to disk" if forecast.spill_bytes else ""
+    lines += [
         f"Memory: {size_text(forecast.actor_memory_bytes)} for each of {forecast.workers} actors.",
         f"Object store: {size_text(forecast.object_store_bytes)}{spill}.",
         f"Work directory: up to {size_text(forecast.work_directory_bytes)}.",
         *(f"{engine}: {verdict.status}; {verdict.detail}." for engine, verdict in forecast.verdicts.items()),
         f"Tensor-parallel sizes: {', '.join(map(str, forecast.tensor_parallel_sizes))}.",
         *forecast.cautions,
-        *([f"Cannot run: {reason}" for reason in forecast.shortfalls] or ["This cluster suffices."]),
+    ]
+    shortfalls = [f"Cannot run: {reason}" for reason in forecast.shortfalls]
+    return lines + (shortfalls or ["This cluster suffices."])
+
+
+def _share_lines(shares: Sequence[Share]) -> list[str]:
+    width = max(len(share.name) for share in shares)
+    return [
+        f"{share.name:<{width}} {share.modules:>7,} x {size_text(share.output_bytes):>10}  {share.treatment}"
+        for share in shares
     ]
 
 

@@ -46,7 +46,8 @@ def _from_yaml(value: Any) -> Any:
 def _from_percent(value: Any) -> Any:
     if not (isinstance(value, str) and value.endswith("%")):
         return value
-    if not 0 <= (share := float(value.removesuffix("%")) / 100) < 1:
+    share = float(value.removesuffix("%")) / 100
+    if not 0 <= share < 1:
         raise ValueError("a share should be at least 0% and under 100%")
     return share
 
@@ -183,10 +184,13 @@ class ResultSettings(BaseModel):
         "By default the output is made for vLLM and SGLang, and what either would load wrongly is refused.",
     )
     extra_layers: Literal["float", "rtn"] = Field(
-        "float", description="Leave float, or round plainly, the layers that transformers ignores, such as MTP's."
+        "float",
+        description="Leave unquantized, or round to nearest, the layers that transformers ignores, such as MTP's.",
     )
-    head_bits: EndBits = Field(None, description="Round the output head plainly. By default it stays float.")
-    embedding_bits: EndBits = Field(None, description="Round the input embedding plainly. By default it stays float.")
+    head_bits: EndBits = Field(None, description="Quantize the output head, by RTN. By default it stays unquantized.")
+    embedding_bits: EndBits = Field(
+        None, description="Quantize the input embedding, by RTN. By default it stays unquantized."
+    )
     tensor_parallel: int = Field(
         1,
         ge=1,
@@ -234,7 +238,7 @@ class ResultSettings(BaseModel):
         0.1,
         ge=0,
         le=1000,
-        description="The share of its own diagonal that is added to a Gram matrix before GPTQ factorises it.",
+        description="The share of its own diagonal that is added to a Hessian before GPTQ factorises it.",
     )
     min_expert_tokens: Annotated[float, BeforeValidator(_from_percent)] = Field(
         32,
@@ -245,7 +249,7 @@ class ResultSettings(BaseModel):
     )
     starved_experts: Literal["round", "float", "fail"] = Field(
         "round",
-        description="Round a starved expert (plainly under gptq and awq), leave it float, or end the job. "
+        description="Round a starved expert (to nearest under gptq and awq), leave it float, or end the job. "
         "Only GPTQModel loads a mix, in the gptq format.",
     )
     calibration_top_k: Annotated[int | str | None, BeforeValidator(_from_top_k)] = Field(
@@ -276,14 +280,15 @@ class ResultSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
-        if len(sizes := [name for name in _DATA_SIZES if getattr(self, name)]) > 1:
+        sizes = [name for name in _DATA_SIZES if getattr(self, name)]
+        if len(sizes) > 1:
             raise ValueError(f"give only one of {' and '.join(sizes)}")
         if self.format not in (formats := _FORMATS_OF.get(self.method, (self.format,))):
             raise ValueError(f"{self.method} is written only in the {' or '.join(formats)} format, not {self.format}")
         if self.method == "qqq" and (self.bits != 4 or self.asymmetric):
             raise ValueError("qqq has symmetric 4-bit weights, so bits and asymmetric cannot be set")
         if self.train and self.method in ("gptq", "awq", "rtn"):
-            raise ValueError(f"training needs the source's activations beside ours, which {self.method} does not carry")
+            raise ValueError(f"training needs both models' activations, which {self.method} does not carry")
         if self.adapter_rank and (self.format == FP8_FORMAT or not self.rounding):
             raise ValueError("an adapter corrects only weights that are rounded to integers")
         if self.bits != 4 and ("awq" in self.format or self.format in _FORMATS_OF):

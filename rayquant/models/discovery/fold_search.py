@@ -14,7 +14,7 @@ from rayquant.models.hf.config import Config, setting
 from rayquant.models.structure import Experts, Fold, Site
 
 # Large enough to drive activations past the clamps that some families have, under which no fold is exact.
-_OVERDRIVE = 64.0
+_AMPLIFICATION = 64.0
 
 
 def find_fold(probe: Probe, site: Site, earlier: Site | None, experts: Experts | None, config: Config) -> Fold | None:
@@ -27,7 +27,7 @@ def find_fold(probe: Probe, site: Site, earlier: Site | None, experts: Experts |
 
 def expert_scales_fold(group: ExpertGroup) -> bool:
     """Whether an expert's up projection can undo scales on its down projection."""
-    inputs = _OVERDRIVE * (_random_scales(8, group.first.shape[-1]) - 1)
+    inputs = _AMPLIFICATION * (_random_scales(8, group.first.shape[-1]) - 1)
     rescaled = group.rescaled(None, _random_scales(len(group.ids), group.down.shape[-1]))
     return agree(rescaled.outputs(0, inputs), group.outputs(0, inputs))
 
@@ -39,7 +39,7 @@ def _candidates(probe: Probe, site: Site, earlier: Site | None, config: Config) 
     for name, visit in probe.visits.items():
         weight = getattr(visit.module, "weight", None)
         is_norm = isinstance(weight, Tensor) and weight.ndim == 1 and isinstance(visit.output, Tensor)
-        if is_norm and torch.equal(visit.output.flatten(), inputs.flatten()) and not _has_blind_spot(probe, site):
+        if is_norm and torch.equal(visit.output.flatten(), inputs.flatten()) and not _has_idle_matrix(probe, site):
             repeat = columns // len(visit.module.get_parameter("weight"))
             yield from (Fold(name, "norm", offset, repeat=repeat) for offset in (0.0, 1.0))
     heads = _count(config, "num_attention_heads") or 1
@@ -55,10 +55,11 @@ def _candidates(probe: Probe, site: Site, earlier: Site | None, config: Config) 
 
 
 def _count(config: Config, name: str) -> int | None:
-    return value if isinstance(value := setting(config, name), int) else None
+    value = setting(config, name)
+    return value if isinstance(value, int) else None
 
 
-def _has_blind_spot(probe: Probe, site: Site) -> bool:
+def _has_idle_matrix(probe: Probe, site: Site) -> bool:
     """Whether a matrix that might read the site's input had no effect here, so that a wrong fold would pass."""
     inputs = probe.visits[site.tap].input
     assert inputs is not None
@@ -70,7 +71,8 @@ def _has_blind_spot(probe: Probe, site: Site) -> bool:
 
 
 def _is_exact(probe: Probe, site: Site, experts: Experts | None) -> bool:
-    fold, tensors = site.fold, probe.layer.state_dict()
+    fold = site.fold
+    tensors = probe.layer.state_dict()
     inputs = probe.visits[site.tap].input
     assert fold and inputs is not None
     scales = tied(fold, _random_scales(inputs.shape[1]))
@@ -87,8 +89,8 @@ def _is_exact(probe: Probe, site: Site, experts: Experts | None) -> bool:
     plain = {key: tensors[key] for key in keys}
     if not keeps_output(plain):
         return False
-    overdrive = torch.full_like(scales, 1 / _OVERDRIVE)
-    produced = {key: fold_site(key, plain[key], site, overdrive) for key in fold.keys if key in plain}
+    amplifying = torch.full_like(scales, 1 / _AMPLIFICATION)
+    produced = {key: fold_site(key, plain[key], site, amplifying) for key in fold.keys if key in plain}
     return fold.kind == "norm" or keeps_output(plain | produced)
 
 

@@ -37,7 +37,8 @@ class Visit:
 
 class Probe:
     def __init__(self, layer: nn.Module, call: Call) -> None:
-        self.layer, self.call = layer, call
+        self.layer = layer
+        self.call = call
         self.visits = self.trace()
         """The modules that run exactly once, in the order that they start."""
         with ProductWatch(layer) as self._products:
@@ -89,9 +90,9 @@ def same_tensors(left: Any, right: Any) -> bool:
 
 def states_agree(found: Any, wanted: Any, before: Tensor) -> bool:
     """The hidden states are judged by what the layer added to those `before` it, and all else by its own size."""
-    (hidden, twin), *others = zip(tensors_in(found), tensors_in(wanted), strict=True)
-    added = twin - before if twin.shape == before.shape else twin
-    return agree(hidden, twin, added) and all(
+    (hidden, wanted_hidden), *others = zip(tensors_in(found), tensors_in(wanted), strict=True)
+    added = wanted_hidden - before if wanted_hidden.shape == before.shape else wanted_hidden
+    return agree(hidden, wanted_hidden, added) and all(
         torch.equal(left, right) or (left.is_floating_point() and agree(left, right)) for left, right in others
     )
 

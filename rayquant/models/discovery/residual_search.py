@@ -13,14 +13,17 @@ from rayquant.models.structure import Experts, Residual, Site
 def find_residual(probe: Probe, site: Site) -> Residual | None:
     if len(site.linears) != 1 or site.feeds_experts:
         return None
-    added, order = as_rows(probe.visits[site.linears[0].name].output), list(probe.visits)
+    added = as_rows(probe.visits[site.linears[0].name].output)
+    order = list(probe.visits)
     # The stream can be seen where it enters one of the layer's own norms, and at the layer's output.
-    norms = [v for v in probe.visits.values() if "." not in v.name and "norm" in type(v.module).__name__.lower()]
+    children = (visit for visit in probe.visits.values() if "." not in visit.name)
+    norms = [visit for visit in children if "norm" in type(visit.module).__name__.lower()]
     states = [*((visit.name, visit.input) for visit in norms), ("", as_rows(probe.output))]
     for (tap, before), (_, after) in pairwise(states):
         if before is None or after is None or order.index(tap) > order.index(site.tap):
             continue
-        if before.shape == after.shape and (gain := _gain(after - before, added)):
+        gain = _gain(after - before, added) if before.shape == after.shape else None
+        if gain:
             return Residual(tap, gain)
     return None
 

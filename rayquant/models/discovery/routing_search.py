@@ -1,8 +1,10 @@
 """Finding how a family's own router is made to choose more experts."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from rayquant.models.discovery.probe import Probe
 from rayquant.models.forward.partial import Layer, ShardRun
@@ -13,13 +15,8 @@ _TOP_K_NAMES = ("top_k", "topk", "num_experts_per_tok", "moe_topk", "top_k_exper
 
 def with_routing(probe: Probe, experts: Experts) -> Experts:
     """Attributes are kept only if setting them adds an expert to each token's own, and changes nothing before."""
-    owners = dict(probe.layer.named_modules())
-    owners |= {f"{name}.config": vars(module)["config"] for name, module in owners.items() if "config" in vars(module)}
-    paths = (
-        f"{name}.{leaf}" for name, one in owners.items() for leaf in _TOP_K_NAMES if type(vars(one).get(leaf)) is int
-    )
-    widening = replace(experts, top_k_attributes=tuple(path.lstrip(".") for path in paths))
-    run = ShardRun(Layer(probe.layer, LayerStructure((), widening, ())), [probe.call])
+    adjustable = replace(experts, top_k_attributes=tuple(_top_k_attributes(probe.layer)))
+    run = ShardRun(Layer(probe.layer, LayerStructure((), adjustable, ())), [probe.call])
     own = run.expert_call()
     top_k = own.chosen.shape[1]
     try:
@@ -29,4 +26,14 @@ def with_routing(probe: Probe, experts: Experts) -> Experts:
         wider = own
     widens = wider.chosen.shape[1] > top_k and torch.equal(wider.hidden, own.hidden)
     keeps_own = widens and (own.chosen[:, :, None] == wider.chosen[:, None]).any(-1).all()
-    return replace(widening if keeps_own else experts, top_k=top_k)
+    return replace(adjustable if keeps_own else experts, top_k=top_k)
+
+
+def _top_k_attributes(layer: nn.Module) -> Iterator[str]:
+    """Dotted paths from the layer, through its modules and their configs."""
+    modules = dict(layer.named_modules())
+    configs = {f"{name}.config": vars(module)["config"] for name, module in modules.items() if "config" in vars(module)}
+    for name, owner in (modules | configs).items():
+        for attribute in _TOP_K_NAMES:
+            if type(vars(owner).get(attribute)) is int:
+                yield f"{name}.{attribute}".lstrip(".")

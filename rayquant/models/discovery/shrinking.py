@@ -1,4 +1,4 @@
-"""Making a config small. Layers, heads and experts keep their numbers, so that the layout stays the model's."""
+"""Making a config small. Layers, heads and experts keep their numbers, so that the structure stays the model's."""
 
 import copy
 import re
@@ -37,9 +37,8 @@ def shrunken_configs(config: Config) -> Iterator[Config]:
                 setattr(text, name, _at_most(value, most))
         if getattr(text, "pad_token_id", None) is not None:
             text.pad_token_id = min(text.pad_token_id, 1)
-        if narrow_model and isinstance(
-            heads := setting(text, "num_attention_heads") or settings.get("num_heads", 8), int
-        ):
+        heads = setting(text, "num_attention_heads") or settings.get("num_heads", 8)
+        if narrow_model and isinstance(heads, int):
             text.hidden_size = min(text.hidden_size, heads * _HEAD_WIDTH)
         if narrow_heads and settings.get("head_dim") and "qk_rope_head_dim" not in settings:
             text.head_dim = min(settings["head_dim"], _HEAD_WIDTH)
@@ -52,7 +51,8 @@ def shrunken_configs(config: Config) -> Iterator[Config]:
 
 def _narrow_latent_heads(text: Config) -> None:
     """The rotary part of a head stays, since other settings depend on it."""
-    text.qk_nope_head_dim, text.v_head_dim = min(text.qk_nope_head_dim, 10), min(text.v_head_dim, 14)
+    text.qk_nope_head_dim = min(text.qk_nope_head_dim, 10)
+    text.v_head_dim = min(text.v_head_dim, 14)
     if "qk_head_dim" in vars(text):
         text.qk_head_dim = text.qk_nope_head_dim + text.qk_rope_head_dim
 
@@ -71,13 +71,14 @@ def _fit_state_space_heads(text: Config) -> None:
 def _fit_rotary_sections(text: Config, original: Config) -> None:
     """Multimodal positions split a head's frequencies into sections, which must add up to all of them."""
     rotary = vars(text).get("rope_parameters")
-    if isinstance(rotary, dict) and (sections := rotary.get("mrope_section")):
-        width, full = (
-            vars(one).get("head_dim") or one.hidden_size // one.num_attention_heads for one in (text, original)
-        )
-        share, spare = divmod(sum(sections) * width // full, len(sections))
-        if width != full:
-            rotary["mrope_section"] = [share + (place < spare) for place in range(len(sections))]
+    sections = rotary.get("mrope_section") if isinstance(rotary, dict) else None
+    if rotary and sections and _head_width(text) != _head_width(original):
+        share, spare = divmod(sum(sections) * _head_width(text) // _head_width(original), len(sections))
+        rotary["mrope_section"] = [share + (place < spare) for place in range(len(sections))]
+
+
+def _head_width(text: Config) -> int:
+    return int(vars(text).get("head_dim") or text.hidden_size // text.num_attention_heads)
 
 
 def _at_most(value: Any, most: int) -> Any:

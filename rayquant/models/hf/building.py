@@ -33,13 +33,18 @@ def build(config: Config, dtype: torch.dtype) -> Any:
 
 def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The list with the most weights, among the decoder's own if it has any."""
-    own, towers = set(model.get_decoder().children()), tuple(f"{name}." for name in _foreign_models(model))
-    lists = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)]
+    in_decoder = set(model.get_decoder().children())
+    towers = tuple(f"{name}." for name in _foreign_models(model))
+    lists = {name: one for name, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)}
     if not lists:
         raise RayquantError(f"The architecture {model.config.model_type} has no list of decoder layers.")
-    return max(
-        lists, key=lambda p: (p[1] in own, not p[0].startswith(towers), sum(map(Tensor.numel, p[1].parameters())))
-    )
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        weights = sum(map(Tensor.numel, lists[name].parameters()))
+        return lists[name] in in_decoder, not name.startswith(towers), weights
+
+    best = max(lists, key=rank)
+    return best, lists[best]
 
 
 def _foreign_models(model: Any) -> list[str]:
@@ -52,10 +57,10 @@ def towers_of(model: Any, layers_name: str) -> tuple[str, ...]:
     """The prefixes of what only images and sound pass through: models with other configs, and a wrapper's own parts."""
     towers = _foreign_models(model)
     if model.config.get_text_config() is not model.config:
-        ends = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
+        embedding_and_head = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
         decoder = f"{layers_name.rpartition('.')[0]}."
         outside = (name for name in model.state_dict() if not name.startswith(decoder))
-        towers += [name for name in outside if model.get_submodule(name.rpartition(".")[0]) not in ends]
+        towers += [name for name in outside if model.get_submodule(name.rpartition(".")[0]) not in embedding_and_head]
     return tuple(f"{name}." for name in towers if not layers_name.startswith(f"{name}."))
 
 
@@ -73,7 +78,8 @@ def make_buffers(model: Any, towers: tuple[str, ...], device: torch.device) -> N
                 blank = torch.nan if buffer.is_floating_point() else 0
                 module._buffers[leaf] = torch.full_like(buffer, blank, device=device_for(module, device))
         # Some families fill a module's buffers when they are handed one of its ancestors.
-        if has_buffers := any(below) or bool(module._non_persistent_buffers_set):
+        has_buffers = any(below) or bool(module._non_persistent_buffers_set)
+        if has_buffers:
             owner._init_weights(module)
         return has_buffers
 

@@ -45,7 +45,8 @@ def load_config(folder: Folder, settings: dict[str, Any], trusted: bool = False)
     elif trusted and remote_code.offers_code(settings):
         reader = remote_code.import_config_class(folder, settings).from_pretrained
     else:
-        advice = "; to run the code that comes with it, pass --trust-remote-code" * remote_code.offers_code(settings)
+        offers_code = remote_code.offers_code(settings)
+        advice = "; to run the code that comes with it, pass --trust-remote-code" if offers_code else ""
         raise RayquantError(
             f"{folder} has the model type {family!r}, an architecture that transformers "
             f"{transformers.__version__} does not know{advice}."

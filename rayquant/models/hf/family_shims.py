@@ -23,8 +23,13 @@ class Llama4Experts(nn.Module):
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.gate_up_proj, self.down_proj, self.act_fn = original.gate_up_proj, original.down_proj, original.act_fn
-        self.has_gate, self.has_bias, self.is_transposed, self.is_concatenated = True, False, True, True
+        self.gate_up_proj = original.gate_up_proj
+        self.down_proj = original.down_proj
+        self.act_fn = original.act_fn
+        self.has_gate = True
+        self.has_bias = False
+        self.is_transposed = True
+        self.is_concatenated = True
         self.weights_inputs = True
 
     def forward(self, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
@@ -40,7 +45,8 @@ class Llama4Block(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
         self.experts = Llama4Experts(original.experts)
-        self.router, self.shared_expert = original.router, original.shared_expert
+        self.router = original.router
+        self.shared_expert = original.shared_expert
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden.flatten(0, -2)

@@ -23,17 +23,21 @@ StandIns = Mapping[nn.Module, Callable[..., Any]]
 class Skeleton:
     def __init__(self, config: Config, dtype: torch.dtype, device: torch.device, reads_embedding: bool = False) -> None:
         """With `reads_embedding` its weights must be installed, for a family whose later layers are given it too."""
-        self.dtype, self.device, self.reads_embedding = dtype, device, reads_embedding
+        self.dtype = dtype
+        self.device = device
+        self.reads_embedding = reads_embedding
         self.model = build(copy.deepcopy(config), dtype)
         self.text_config = self.model.config.get_text_config()
         self.layers_name, self.layers = find_layers(self.model)
         adapt(self.layers)
         bridge_tables(self.model.eval().requires_grad_(False), device)
-        self.embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self.embedding = self.model.get_input_embeddings()
+        self.head = self.model.get_output_embeddings()
         names = {module: name for name, module in self.model.named_modules()}
         if self.embedding not in names or self.head not in names:
             raise RayquantError(f"The architecture {config.model_type} has no single token embedding and head.")
-        self.embedding_name, self.head_name = names[self.embedding], names[self.head]
+        self.embedding_name = names[self.embedding]
+        self.head_name = names[self.head]
         self._towers = towers_of(self.model, self.layers_name)
         make_buffers(self.model, self._towers, device)
 
@@ -71,7 +75,8 @@ class Skeleton:
 
     def plain_head_inputs(self, ids: Tensor, last: Any) -> Tensor | None:
         """What the head is given, if the logits are simply that linear's output, with no cap, scale or mask."""
-        inputs, probe = [], torch.linspace(-100, 100, len(self.head.weight), device=self.device).to(self.dtype)
+        inputs = []
+        probe = torch.linspace(-100, 100, len(self.head.weight), device=self.device).to(self.dtype)
 
         def record(states: Tensor) -> Tensor:
             inputs.append(states)

@@ -12,7 +12,8 @@ _MODEL_CLASSES: dict[type, Any] = {}
 
 
 def offers_code(settings: Mapping[str, Any]) -> bool:
-    return isinstance(classes := settings.get("auto_map"), dict) and "AutoConfig" in classes
+    classes = settings.get("auto_map")
+    return isinstance(classes, dict) and "AutoConfig" in classes
 
 
 def import_config_class(folder: Folder, settings: Mapping[str, Any]) -> Any:

@@ -18,7 +18,7 @@ _MARK = "RAYQUANTTURN"
 
 @dataclass(frozen=True)
 class Script:
-    """The tokens that are put in the model's mouth. It writes both sides of a conversation itself."""
+    """The tokens that are forced while the model samples. It writes both sides of a conversation itself."""
 
     opening: list[int]
     handovers: list[list[int]]
@@ -47,7 +47,9 @@ def sample_rows(
     rows = [list(opening[:shared]) for opening in openings]
     forced = [deque(opening[shared:]) for opening in openings]
     turns = [0] * len(rows)
-    ids, cache, device = torch.tensor(rows), None, model.get_output_embeddings().weight.device
+    ids = torch.tensor(rows)
+    cache = None
+    device = model.get_output_embeddings().weight.device
     while len(rows[0]) < length:
         output = model(input_ids=ids.to(device), cache=cache, use_cache=True, logits_to_keep=1)
         cache = with_room(output.cache, length - len(rows[0]))

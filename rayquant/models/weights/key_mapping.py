@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Transpose,
@@ -28,6 +28,12 @@ from rayquant.models.structure import ExpertNames, Experts, LayerNames, LayerStr
 _EXPERT_KEY = re.compile(r"(?P<prefix>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>\w+)\.(weight|bias)")
 # Gate, up and down. The first spelling is the one that the engines ask for where the source stacks its experts.
 _SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+class MissingTensor(RayquantError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The checkpoint has no tensor for {name}.")
+        self.name = name
 
 
 class Namer:
@@ -62,23 +68,13 @@ class Namer:
 
     def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure], whole: bool = False) -> ModelNames:
         """Find every tensor that text passes through, or those of the `whole` model, and check its shape."""
-        found, skeleton, layers = _Found(self, checkpoint), self.skeleton, []
-        for index, (layer, structure) in enumerate(zip(skeleton.layers, structures, strict=True)):
-            prefix, experts, expert_names = f"{skeleton.layers_name}.{index}.", structure.experts, None
-            own = list(layer.state_dict())
-            if experts:
-                own = [name for name in own if not name.startswith(f"{experts.module}.")]
-                if separate := found.expert_prefixes.get(prefix + experts.module):
-                    expert_names = _separate_experts(checkpoint, separate, experts)
-                else:
-                    expert_names = _stacked_experts(layer.get_submodule(experts.module), prefix, experts, found)
-            turned = [f"{name}.weight" for name, one in layer.named_modules() if isinstance(one, InputMajorLinear)]
-            keys = {name: found.key_of(prefix + name, name in turned) for name in own}
-            layers.append(
-                LayerNames(keys, expert_names, found.converted(own, prefix), tuple(map(keys.__getitem__, turned)))
-            )
-        outer = skeleton.outer_names(whole)
-        return ModelNames({name: found.key_of(name) for name in outer}, tuple(layers), found.converted(outer))
+        keys = _KeyIndex(self, checkpoint)
+        layers = tuple(
+            _layer_names(layer, f"{self.skeleton.layers_name}.{index}.", structure.experts, keys)
+            for index, (layer, structure) in enumerate(zip(self.skeleton.layers, structures, strict=True))
+        )
+        outer = self.skeleton.outer_names(whole)
+        return ModelNames({name: keys.key_of(name) for name in outer}, layers, keys.converted(outer))
 
     def converts_as_weight(self, key: str) -> bool:
         """Whether a quantizer in transformers takes this key for a packed weight, because of how it is converted."""
@@ -100,17 +96,19 @@ class Namer:
         return next(one for one in self._converters if one.rename_source_key(renamed)[1] == pattern)
 
 
-class _Found:
+class _KeyIndex:
     """The keys of one checkpoint, by the names that they are loaded into."""
 
     def __init__(self, namer: Namer, checkpoint: Checkpoint) -> None:
-        self.namer, self.checkpoint = namer, checkpoint
+        self.namer = namer
+        self.checkpoint = checkpoint
         self.expert_prefixes: dict[str, str] = {}
         self._keys: dict[str, str] = {}
         self._converted: dict[str, tuple[tuple[str, ...], Tensor]] = {}
         groups: dict[str, list[str]] = {}
         for key in checkpoint.weights:
-            if (match := _EXPERT_KEY.fullmatch(key)) and match["expert"] != "0":
+            match = _EXPERT_KEY.fullmatch(key)
+            if match and match["expert"] != "0":
                 continue
             name, as_is = namer.name_of(key)
             if match:
@@ -122,9 +120,9 @@ class _Found:
         for keys in groups.values():
             self._convert(tuple(sorted(keys, key=dot_natural_key)))
         for pair in namer.skeleton.model.all_tied_weights_keys.items():
-            for absent, twin in (pair, pair[::-1]):
-                if absent not in self._keys and twin in self._keys:
-                    self._keys[absent] = self._keys[twin]
+            for name, tied_name in (pair, pair[::-1]):
+                if name not in self._keys and tied_name in self._keys:
+                    self._keys[name] = self._keys[tied_name]
 
     def key_of(self, name: str, is_input_major: bool = False) -> str:
         """Of a tensor that is converted, the first."""
@@ -133,10 +131,11 @@ class _Found:
             keys, blank = self._converted[name]
             _check_same_shape(keys[0], tuple(blank.shape), shape)
             return keys[0]
-        if not (key := self._keys.get(name)):
-            raise RayquantError(f"The checkpoint has no tensor for {name}.")
-        is_turned = is_input_major and self.checkpoint.weights[key].encoding == "plain"
-        _check_shape(self.checkpoint, key, shape[::-1] if is_turned else shape)
+        key = self._keys.get(name)
+        if not key:
+            raise MissingTensor(name)
+        is_transposed = is_input_major and self.checkpoint.weights[key].encoding == "plain"
+        _check_shape(self.checkpoint, key, shape[::-1] if is_transposed else shape)
         return key
 
     def converted(self, names: Sequence[str], prefix: str = "") -> dict[str, tuple[str, ...]]:
@@ -167,7 +166,8 @@ class _Found:
 
 def without_converted(structure: LayerStructure, names: LayerNames) -> LayerStructure:
     """A tensor that a loader converts keeps its bytes, so it is neither rounded nor touched by a fold."""
-    sites, skipped = [], list(structure.skipped)
+    sites = []
+    skipped = list(structure.skipped)
     for site in structure.sites:
         skipped += [linear.name for linear in site.linears if linear.key in names.converted]
         own = replace(
@@ -176,13 +176,28 @@ def without_converted(structure: LayerStructure, names: LayerNames) -> LayerStru
             routers=tuple(key for key in site.routers if key not in names.converted),
             fold=None if names.converted.keys() & touched_keys(site) else site.fold,
         )
-        sites += [own] if own.linears or own.feeds_experts else []
+        if own.linears or own.feeds_experts:
+            sites.append(own)
     return replace(structure, sites=tuple(sites), skipped=tuple(skipped))
 
 
 def projection_shapes(experts: Experts) -> list[tuple[int, int]]:
     """Rows and columns of one expert's projections, in the order of `ExpertNames.projections`."""
     return [*[(experts.width, experts.hidden)] * (1 + experts.gated), (experts.hidden, experts.width)]
+
+
+def _layer_names(layer: nn.Module, prefix: str, experts: Experts | None, index: _KeyIndex) -> LayerNames:
+    names = list(layer.state_dict())
+    expert_names = None
+    if experts:
+        names = [name for name in names if not name.startswith(f"{experts.module}.")]
+        if separate_prefix := index.expert_prefixes.get(prefix + experts.module):
+            expert_names = _separate_experts(index.checkpoint, separate_prefix, experts)
+        else:
+            expert_names = _stacked_experts(layer.get_submodule(experts.module), prefix, experts, index)
+    input_major = [f"{name}.weight" for name, module in layer.named_modules() if isinstance(module, InputMajorLinear)]
+    keys = {name: index.key_of(prefix + name, name in input_major) for name in names}
+    return LayerNames(keys, expert_names, index.converted(names, prefix), tuple(keys[name] for name in input_major))
 
 
 def _separate_experts(checkpoint: Checkpoint, prefix: str, experts: Experts) -> ExpertNames:
@@ -194,10 +209,10 @@ def _separate_experts(checkpoint: Checkpoint, prefix: str, experts: Experts) -> 
     return names
 
 
-def _stacked_experts(module: Any, layer_prefix: str, experts: Experts, found: _Found) -> ExpertNames:
+def _stacked_experts(module: Any, layer_prefix: str, experts: Experts, index: _KeyIndex) -> ExpertNames:
     names = {name: f"{layer_prefix}{experts.module}.{name}" for name in module.state_dict()}
-    stacks = {name: found.key_of(whole) for name, whole in names.items()}
-    transposed = tuple(name for name, whole in names.items() if found.is_transposed(whole))
+    stacks = {name: index.key_of(whole) for name, whole in names.items()}
+    transposed = tuple(name for name, whole in names.items() if index.is_transposed(whole))
     block = stacks["down_proj"].removesuffix(".weight").rpartition(".")[0].removesuffix(".experts")
     return ExpertNames(f"{block}.experts", _SPELLINGS[0] if experts.gated else _SPELLINGS[0][1:], stacks, transposed)
 
@@ -208,8 +223,9 @@ def _check_same_shape(key: str, found: tuple[int, ...], wanted: tuple[int, ...])
 
 
 def _check_shape(checkpoint: Checkpoint, key: str, shape: tuple[int, ...]) -> None:
-    if not (weight := checkpoint.weights.get(key)):
-        raise RayquantError(f"The checkpoint has no tensor {key}.")
+    weight = checkpoint.weights.get(key)
+    if not weight:
+        raise MissingTensor(key)
     # A packed linear's width may only be known once it is decoded.
     if weight.shape != (*shape[:1], 0):
         _check_same_shape(key, weight.shape, shape)

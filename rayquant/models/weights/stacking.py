@@ -23,8 +23,8 @@ def stack_member(module: Any, name: str, read: Callable[[int, str], Tensor]) -> 
 def stack_on_disk(namer: Namer, key: str) -> str:
     """The name that the family's releases give a stack, which is also the one that the engines look for."""
     transforms = get_model_conversion_mapping(namer.skeleton.model, add_legacy=False)
-    ours = (one for one in transforms if isinstance(one, WeightRenaming) and "experts" in one.target_patterns[0])
-    key = rename_source_key(key, [one.reverse_transform() for one in ours], [])[0]
+    renamings = (one for one in transforms if isinstance(one, WeightRenaming) and "experts" in one.target_patterns[0])
+    key = rename_source_key(key, [one.reverse_transform() for one in renamings], [])[0]
     name, as_is = namer.name_of(key)
     blank = namer.tensors.get(name)
     if blank is None or not (as_is or namer.converted([key], lambda _: blank)[name] is blank):

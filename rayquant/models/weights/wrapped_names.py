@@ -19,9 +19,9 @@ def unwrapped(tensors: Mapping[str, Value]) -> dict[str, Value]:
     return renamed if len(renamed) == len(tensors) else dict(tensors)
 
 
-def nearest_first(keys: Iterable[str], refusal: str) -> list[str]:
-    """By how many parts of the names in a refusal they have, and then by how few others."""
-    wanted = {part for word in refusal.split() if "." in word.rstrip(".") for part in word.split(".")}
+def nearest_first(keys: Iterable[str], name: str) -> list[str]:
+    """By how many parts of `name` they have, and then by how few others."""
+    wanted = set(name.split("."))
 
     def distance(key: str) -> tuple[int, int]:
         parts = set(key.split("."))

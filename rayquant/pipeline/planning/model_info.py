@@ -20,7 +20,7 @@ from rayquant.models.hf.config import Config, context_length, load_config, load_
 from rayquant.models.hf.meta_model import Skeleton
 from rayquant.models.hf.quiet import quiet_transformers
 from rayquant.models.structure import LayerStructure, ModelNames
-from rayquant.models.weights.key_mapping import Namer, projection_shapes, without_converted
+from rayquant.models.weights.key_mapping import MissingTensor, Namer, projection_shapes, without_converted
 from rayquant.models.weights.wrapped_names import nearest_first, unwrapped
 from rayquant.pipeline.source import Source
 
@@ -44,6 +44,11 @@ class Candidate:
     experts: str = ""
     """For a routed expert, the name on disk of all those of its layer."""
     splits_columns: bool = False
+
+    @classmethod
+    def of(cls, module: str, shape: tuple[int, ...], layer: int | None, name: str, experts: str = "") -> "Candidate":
+        rows, columns = shape
+        return cls(rows, columns, layer, name, experts, splits_columns=module.rpartition(".")[2] in _ROW_PARALLEL)
 
 
 class End(NamedTuple):
@@ -70,10 +75,12 @@ class ModelFacts:
     @classmethod
     @quiet_transformers()
     def of(cls, source: Source) -> "ModelFacts":
-        config, checkpoint = load_config(source.folder, source.config, source.trusted), checkpoint_of(source)
+        config = load_config(source.folder, source.config, source.trusted)
+        checkpoint = checkpoint_of(source)
         dtype = model_dtype(source, config)
         skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
-        layers, namer = discover(skeleton), Namer(skeleton)
+        layers = discover(skeleton)
+        namer = Namer(skeleton)
         names = matched_names(namer, checkpoint, layers)
         structures = tuple(map(without_converted, layers, names.layers))
         return cls(dtype, structures, names, namer, checkpoint, str(source.config.get("model_type")))
@@ -81,26 +88,30 @@ class ModelFacts:
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
         found: dict[str, Candidate] = {}
-
-        def add(module: str, shape: tuple[int, ...], layer: int | None, name: str, experts: str = "") -> None:
-            found[module] = Candidate(
-                shape[0], shape[1], layer, name, experts, module.rpartition(".")[2] in _ROW_PARALLEL
-            )
-
         for index, (layer, names) in enumerate(zip(self.layers, self.names.layers, strict=True)):
             for linear in layer.linears:
-                add(names.module(linear), (linear.rows, linear.columns), index, linear.name)
-            if layer.experts and (experts := names.experts):
-                for projection, shape in zip(experts.projections, projection_shapes(layer.experts), strict=True):
+                module = names.module(linear)
+                found[module] = Candidate.of(module, (linear.rows, linear.columns), index, linear.name)
+            if layer.experts and names.experts:
+                for projection, shape in zip(names.experts.projections, projection_shapes(layer.experts), strict=True):
                     for expert in range(layer.experts.count):
-                        add(experts.module(expert, projection), shape, index, layer.experts.module, experts.prefix)
-        # In an extra layer, the linears that are named as those of a real one.
-        kinds = {within_layer(module) for module in found} if extra_layers else set()
-        for module in self.extra_layers if extra_layers else ():
-            weight = self.checkpoint.weights.get(f"{module}.weight")
+                        module = names.experts.module(expert, projection)
+                        found[module] = Candidate.of(module, shape, index, layer.experts.module, names.experts.prefix)
+        if extra_layers:
+            found |= self._extra_candidates(kinds=set(map(within_layer, found)))
+        return found
+
+    def _extra_candidates(self, kinds: set[str]) -> dict[str, Candidate]:
+        """In the extra layers, the linears that are named as those of a real one."""
+        found = {}
+        for module in self.extra_layers:
+            key = f"{module}.weight"
+            weight = self.checkpoint.weights.get(key)
             if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
-                add(module, self.checkpoint.shape(f"{module}.weight"), None, module, routed[1] if routed else "")
+                found[module] = Candidate.of(
+                    module, self.checkpoint.shape(key), None, module, routed[1] if routed else ""
+                )
         return found
 
     @cached_property
@@ -108,7 +119,8 @@ class ModelFacts:
         """The embedding and the head."""
 
         def end(module: str) -> End:
-            key = self.names.outer[name := f"{module}.weight"]
+            name = f"{module}.weight"
+            key = self.names.outer[name]
             return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
 
         return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
@@ -131,7 +143,8 @@ class ModelFacts:
 
     def spellings(self, module: str) -> list[str]:
         """Its name on disk, and any other that it has in a loader's memory."""
-        if (numbered := _NUMBERED_LAYER.match(module)) and numbered[1] in self._extra_roots:
+        numbered = _NUMBERED_LAYER.match(module)
+        if numbered and numbered[1] in self._extra_roots:
             return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
         name, as_is = self.namer.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
@@ -139,8 +152,12 @@ class ModelFacts:
     @property
     def unsolved_linears(self) -> list[str]:
         """Those that no job quantizes, by their names in transformers' memory, which a checkpoint need not have."""
-        skeleton, layers = self.namer.skeleton, enumerate(self.layers)
-        solved = {f"{skeleton.layers_name}.{index}.{one.name}" for index, layer in layers for one in layer.linears}
+        skeleton = self.namer.skeleton
+        solved = {
+            f"{skeleton.layers_name}.{index}.{linear.name}"
+            for index, layer in enumerate(self.layers)
+            for linear in layer.linears
+        }
         linears = (name for name, module in skeleton.model.named_modules() if isinstance(module, torch.nn.Linear))
         return [name for name in linears if name not in solved]
 
@@ -149,9 +166,8 @@ class ModelFacts:
         """The modules outside the decoder layers that transformers ignores, each with the root of its tree."""
         found = {}
         for key, weight in self.checkpoint.weights.items():
-            module, numbered = module_of(key), _NUMBERED_LAYER.match(key)
-            tree = re.match(r"(.+\.)?mtp(?=\.)", key)
-            root = tree[0] if tree else numbered[1] if numbered else None
+            module = module_of(key)
+            root = _root_of(key)
             if root and len(weight.shape) > 1 and self.layer_of(module) is None and root not in self._known_roots:
                 found[module] = root
         return found
@@ -176,13 +192,19 @@ def matched_names(namer: Namer, checkpoint: Checkpoint, layers: Sequence[LayerSt
     """A refusal for a missing tensor shows what the checkpoint has instead."""
     try:
         return namer.match(checkpoint, layers)
-    except RayquantError as error:
-        if "has no tensor" not in str(error):
-            raise
-        keys = nearest_first(checkpoint.weights, str(error))[:_NEAREST_KEYS]
+    except MissingTensor as error:
+        keys = nearest_first(checkpoint.weights, error.name)[:_NEAREST_KEYS]
         unknown = [key for key in keys if namer.name_of(key)[0] not in namer.tensors]
         shown = ", ".join(ascii(key[:200]) for key in (unknown or keys)[:2])
         raise RayquantError(f"{error} The nearest names that it has are {shown}.") from None
+
+
+def _root_of(key: str) -> str | None:
+    """The multi-token predictor or the numbered block that a key lies in."""
+    if predictor := re.match(r"(.+\.)?mtp(?=\.)", key):
+        return predictor[0]
+    numbered = _NUMBERED_LAYER.match(key)
+    return numbered[1] if numbered else None
 
 
 def module_of(key: str) -> str:
@@ -192,10 +214,10 @@ def module_of(key: str) -> str:
 def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
     """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
     facts = ModelFacts.of(source)
-    prefix, head = f"{facts.namer.skeleton.model.base_model_prefix}.", facts.ends[1]
-    if format_name.startswith(("compressed-tensors", "dense")) or not any(
-        name == prefix + key for name, key in facts.names.outer.items() if name != head.name
-    ):
+    prefix = f"{facts.namer.skeleton.model.base_model_prefix}."
+    _, head = facts.ends
+    lacks_prefix = any(name == prefix + key for name, key in facts.names.outer.items() if name != head.name)
+    if format_name.startswith(("compressed-tensors", "dense")) or not lacks_prefix:
         return source, facts
     entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
     renamed = replace(source, entries=entries)
