@@ -16,12 +16,12 @@ _FOUR_BITS = "4 bits", [Scheme(4, 128, True), Scheme(4, 128, False)]
 ROWS = [
     *((["compressed-tensors"], *kind) for kind in (_SYMMETRIC, _ASYMMETRIC, _NARROW)),
     (["compressed-tensors"], "W4A8", [Scheme(4, 128, True, int8_inputs=True)]),
-    (["compressed-tensors-fp8"], "FP8", [Scheme(8, -1, True, fp8=True)]),
+    (["compressed-tensors-fp8"], "FP8", [Scheme(8, -1, True, grid="fp8")]),
     *((["gptq", "gptq-v2"], *kind) for kind in (_SYMMETRIC, _ASYMMETRIC, _NARROW)),
     (["awq"], *_FOUR_BITS),
     (["awq-gemv", "awq-gemv-fast", "llm-awq"], *_FOUR_BITS),
     (["paroquant"], *_FOUR_BITS),
-    (["qqq"], "W4A8", [Scheme(4, 128, True, int8_inputs=True, two_levels=True)]),
+    (["qqq"], "W4A8", [Scheme(4, 128, True, grid="qqq", int8_inputs=True)]),
 ]
 
 

@@ -64,9 +64,8 @@ def test_gptqmodels_version_1_zero_points_borrow_from_their_neighbours():
 @pytest.mark.parametrize("group_size", [128, -1])
 def test_qqq_puts_each_code_and_scale_where_its_kernel_looks(group_size):
     torch.manual_seed(0)
-    layout, scheme = FORMATS["qqq"], Scheme(4, group_size, True, "float32")
+    layout, scheme = FORMATS["qqq"], Scheme(4, group_size, True, "float32", "qqq")
     weight, is_grouped = round_plainly(torch.randn(192, 256), scheme), group_size > 0
-    weight = weight.in_two_levels() if is_grouped else weight
     leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(weight, scheme).items()}
     line, word, nibble = torch.meshgrid(*map(torch.arange, (256 // 16, 2 * 192, 8)), indexing="ij")
     element = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if is_grouped else [4, 0, 5, 1, 6, 2, 7, 3])[nibble]
@@ -125,12 +124,9 @@ def test_fp8_loads_in_transformers(quantize, models, family):
     assert 0 < quantize.summary.report.checks[-1].error < 0.1
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"), [({"method": "gptq"}, "only rounded plainly"), ({"bits": 4}, "8 bits")]
-)
-def test_fp8_takes_no_other_method_or_grid(quantize, models, setting, message):
-    with pytest.raises(RayquantError, match=message):
-        quantize(models("llama"), format="compressed-tensors-fp8", group_size=-1, **setting)
+def test_fp8_takes_no_other_grid(quantize, models):
+    with pytest.raises(RayquantError, match="8 bits"):
+        quantize(models("llama"), format="compressed-tensors-fp8", group_size=-1, bits=4)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from rayquant.actors.device import allow_fast_products
 from rayquant.kernels import packing
 from rayquant.kernels.divergence import token_scores
 from rayquant.kernels.products import gram, tree_sum
-from rayquant.kernels.quantizers.integer import covering_grid, grouped
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.solver import triangular
 from rayquant.kernels.solver.columns import ColumnSolver
@@ -58,7 +58,7 @@ def test_plain_rounding_is_within_half_a_step(bits, symmetric):
     weight = torch.randn(6, 64)
     weight[0], weight[1], weight[2] = weight[0].abs() + 1, -weight[1].abs(), 0
     rounded = round_plainly(weight, Scheme(bits, 16, symmetric, "float32"))
-    error = grouped(rounded.dequantize(torch.float32) - weight, Scheme(bits, 16, symmetric))
+    error = (rounded.dequantize(torch.float32) - weight).unflatten(1, (-1, 16))
     assert (error.abs() <= 0.5001 * rounded.scales[..., None]).all()
     assert (rounded.scales > 0).all()
     assert int(rounded.codes.max()) < 1 << bits
@@ -77,7 +77,7 @@ def textbook_gptq(weight, hessian, grid, scheme):
     scale, zero = (values.expand(-1, -1, scheme.group_size).flatten(1).double() for values in grid)
     codes = torch.zeros_like(weight)
     for j in range(weight.shape[1]):
-        codes[:, j] = ((weight[:, j] / scale[:, j]).round() + zero[:, j]).clamp(0, scheme.top)
+        codes[:, j] = ((weight[:, j] / scale[:, j]).round() + zero[:, j]).clamp(0, 2**scheme.bits - 1)
         error = (weight[:, j] - (codes[:, j] - zero[:, j]) * scale[:, j]) / upper[j, j]
         weight[:, j:] -= error[:, None] * upper[j, j:]
     return codes
@@ -91,13 +91,14 @@ def correlated_gram(batch, columns):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_a_sweep_is_gptq(symmetric):
     scheme, weight, hessian = Scheme(3, 32, symmetric), torch.randn(2, 40, 160), correlated_gram(2, 160)
-    solver = ColumnSolver(weight, torch.arange(160).expand(2, -1), scheme)
-    solver.use_grid(covering_grid(grouped(weight, scheme), scheme))
+    quantizer = quantizer_of(scheme)
+    outer = quantizer.prepare(weight)
+    grid = quantizer.fit(quantizer.grouped(weight), outer)
+    solver = ColumnSolver(weight, outer, torch.arange(160).expand(2, -1), quantizer)
+    solver.use_grid(grid)
     solver.sweep(as_feedback(factorise(hessian.flip(1, 2), torch.zeros(2, 1)).lower.mT.flip(1, 2)))
     for index, codes in enumerate(solver.result().codes):
-        wanted = textbook_gptq(
-            weight[index], hessian[index], covering_grid(grouped(weight[index], scheme), scheme), scheme
-        )
+        wanted = textbook_gptq(weight[index], hessian[index], [values[index] for values in grid], scheme)
         # A tie that float32 breaks the other way changes the rest of its row.
         assert (codes == wanted).all(1).float().mean() > 0.9
 
@@ -106,16 +107,17 @@ def test_more_grids_and_revisiting_each_lower_the_output_error():
     scheme, weight, hessian = Scheme(4, 32, False), torch.randn(1, 200, 96), correlated_gram(1, 96)
     upper = factorise(hessian.flip(1, 2), torch.zeros(1, 1)).lower.mT.flip(1, 2)
 
-    def loss(shrinks, revisit):
-        solver = ColumnSolver(weight, torch.arange(96)[None], scheme)
-        solver.sweep_choosing_grids(as_feedback(upper.clone()), upper.diagonal(dim1=1, dim2=2) ** 2, shrinks)
+    def loss(factors, revisit):
+        quantizer = quantizer_of(scheme)
+        solver = ColumnSolver(weight, quantizer.prepare(weight), torch.arange(96)[None], quantizer)
+        solver.sweep_choosing_grids(as_feedback(upper.clone()), upper.diagonal(dim1=1, dim2=2) ** 2, factors)
         if revisit:
             solver.sweep(as_feedback(hessian.clone()), revisit=True)
         error = solver.result().dequantize(torch.float32) - weight
         return (error @ hessian * error).sum()
 
-    several = [0.88, 0.92, 0.96, 1.0]
-    assert loss(several, True) < loss(several, False) < 0.95 * loss([1.0], False)
+    several = (0.88, 0.92, 0.96, 1.0)
+    assert loss(several, True) < loss(several, False) < 0.95 * loss((1.0,), False)
 
 
 def test_damping_rises_for_the_matrices_that_need_it_and_says_so():

@@ -3,6 +3,7 @@ import tiny
 import torch
 from outputs import distance, float_model, float_tensors, load_strictly, report_of, tensors_of
 
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, refined, training
 from rayquant.methods.problem import Problem
@@ -28,11 +29,13 @@ def output_error(weight, inputs, scales):
 
 def test_awq_scores_from_the_gram_matrix_what_running_the_data_would(linear):
     weight, inputs = linear
-    candidates = awq.candidate_scales(weight, inputs.abs().sum(0), lambda values: values, SCHEME)
+    candidates = awq.candidate_scales(weight, inputs.abs().sum(0), lambda values: values, quantizer_of(SCHEME))
     assert candidates.shape == (40, 128)
     assert (candidates[0] == 1).all()
     wanted = torch.stack([output_error(weight, inputs, scales) for scales in candidates])
-    assert torch.allclose(awq.output_errors(weight, inputs.T @ inputs, candidates, SCHEME), wanted, rtol=1e-3)
+    assert torch.allclose(
+        awq.output_errors(weight, inputs.T @ inputs, candidates, quantizer_of(SCHEME)), wanted, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("method", [awq, refined])

@@ -91,7 +91,7 @@ def test_channel_scales_allow_for_int8_activations():
 
 def test_two_levels_give_int8_weights_near_the_plain_ones():
     weight, scheme = with_outliers(columns=256)[0], Scheme(4, 128, True, "float32")
-    plain, split = (round_plainly(weight, replace(scheme, two_levels=two)) for two in (False, True))
+    plain, split = (round_plainly(weight, replace(scheme, grid=grid)) for grid in ("integer", "qqq"))
     levels = split.dequantize(torch.float32) / split.row_scales
     assert torch.allclose(levels, levels.round(), atol=1e-4)
     assert (levels.abs().amax(1).round() == 127).all()

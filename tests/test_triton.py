@@ -18,10 +18,10 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
-@pytest.mark.parametrize("check", ["compare", "compile"])
+@pytest.mark.parametrize("check", ["compare", "solve", "compile"])
 def test_the_kernels(check, tmp_path):
     """In a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined."""
-    interprets = check == "compare" and DEVICE.type == "cpu"
+    interprets = check != "compile" and DEVICE.type == "cpu"
     variables = {"TRITON_INTERPRET": str(int(interprets)), "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("triton_checks.py"), check]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)

@@ -1,30 +1,49 @@
-"""`python triton_checks.py compare|compile`, for test_triton.py."""
+"""`python triton_checks.py CHECK`, for test_triton.py."""
 
 import sys
 import warnings
 from importlib import import_module
 from pkgutil import iter_modules
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
+from toy_grid import ToyQuantizer
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
 from rayquant.kernels import fast_path, gpu, packing
 from rayquant.kernels.fast_path import Draws, FastPath, FastPathWarning
 from rayquant.kernels.grouped_products import GATHERED_GRAMS, gathered_grams
-from rayquant.kernels.quantizers.integer import WEIGHTED_SEARCH, search_weighted_grids
+from rayquant.kernels.quantizers.registry import QUANTIZERS, quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.quantizers.search import WEIGHTED_SEARCH, search_weighted_grids
 from rayquant.kernels.rotation import ROTATE_GROUPS, rotate_groups
+from rayquant.kernels.solver import columns
 from rayquant.kernels.solver.round_block import ROUND_BLOCK
+from rayquant.kernels.solver.search_block import SEARCH_BLOCK
+from rayquant.methods import refined
+from rayquant.methods.problem import Problem
+from rayquant.methods.statistics import Statistics
 
-SCHEMES = Scheme(4, 128, True), Scheme(2, 32, False, "float16"), Scheme(3, -1, False, "float32"), Scheme(8, 48, True)
+QUANTIZERS["toy"] = ToyQuantizer
+W4 = quantizer_of(Scheme(4, 128, True))
+W2 = quantizer_of(Scheme(2, 32, False, "float16"))
+W3 = quantizer_of(Scheme(3, -1, False, "float32"))
+W8 = quantizer_of(Scheme(8, 48, True, "float32"))
+FP8 = quantizer_of(Scheme(8, -1, True, grid="fp8"))
+TOY = quantizer_of(Scheme(3, 16, True, grid="toy"))
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+# Each of the solver's variants is other code.
+SOLVER_VARIANTS = {
+    ROUND_BLOCK: [(W4, 64), (W2, 48, 5), (FP8, 16), (TOY, 16)],
+    SEARCH_BLOCK: [(one, one.solver_factors(count), 3) for one, count in [(W4, 8), (W2, 5), (W8, 8), (TOY, 4)]],
+    WEIGHTED_SEARCH: [(one,) for one in (W4, W2, W3, W8, FP8, TOY)],
+}
 # The first variant of each is the usual one.
-VARIANTS = {
-    ROUND_BLOCK: [(64,), (16, 5), (48, 32), (128, 20)],
-    WEIGHTED_SEARCH: [(scheme,) for scheme in SCHEMES],
+OTHER_VARIANTS = {
     GATHERED_GRAMS: [(torch.bfloat16,), (torch.float16,), (torch.float32,)],
     packing.PACK: [(bits,) for bits in (4, 1, 2, 3, 5, 6, 7, 8)],
     packing.UNPACK: [(bits,) for bits in (4, 1, 2, 3, 5, 6, 7, 8)],
@@ -44,61 +63,93 @@ def launcher(path):
     return getattr(import_module(f"{gpu.__name__}.{file}"), name)
 
 
-def compare():
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    fast_path.DEVICE_TYPES.add(device.type)
+def take_fast_paths():
+    fast_path.DEVICE_TYPES.add(DEVICE.type)
     warnings.simplefilter("error", FastPathWarning)
-    if device.type == "cpu":
+
+
+def compare():
+    take_fast_paths()
+    if DEVICE.type == "cpu":
         # The interpreter multiplies the bits of bfloat16 matrices as if they were integers.
-        VARIANTS[GATHERED_GRAMS].remove((torch.bfloat16,))
-    for path, variants in VARIANTS.items():
+        OTHER_VARIANTS[GATHERED_GRAMS].remove((torch.bfloat16,))
+    for path, variants in (SOLVER_VARIANTS | OTHER_VARIANTS).items():
         for variant in variants:
+            assert path.on(DEVICE, *variant) is not path.plain
             if entrance := ENTRANCES.get(path):
                 # The function that the product calls has to reach the kernel, and on other values than the check's.
-                draws = Draws(device)
+                draws = Draws(DEVICE)
                 draws.normal(1)
                 arguments = next(iter(path.trials(draws, *variant)))
                 wanted = path.plain(*arguments)
-                assert path.on(device, *variant) is not path.plain
                 with patch.object(torch.cuda, "device_of", wraps=torch.cuda.device_of) as launches:
                     torch.testing.assert_close(entrance(*arguments), wanted)
                 assert launches.call_count == 1, path.fast
-            else:
-                assert path.on(device, *variant) is not path.plain
 
-    values, *others = next(iter(ROTATE_GROUPS.trials(Draws(device), torch.float32, 48)))
+    values, *others = next(iter(ROTATE_GROUPS.trials(Draws(DEVICE), torch.float32, 48)))
     assert rotate_groups(values.requires_grad_(), *others).requires_grad
 
     right = launcher(ROUND_BLOCK)
     wrong = FastPath(ROUND_BLOCK.plain, lambda w, t, f, *rest: right(w, t, 0 * f, *rest), ROUND_BLOCK.trials)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert wrong.on(device, 16, 5) is wrong.plain
-    assert "not close" in str(caught[-1].message)
+        assert wrong.on(DEVICE, W4, 16, 5) is wrong.plain
+    assert "close" in str(caught[-1].message)
+
+
+def solve():
+    """Whole solves, in a GPU's blocks with a partial last one, against the CPU's."""
+    torch.manual_seed(0)
+    on_gpu = DEVICE.type == "cuda"
+    quantizers = (W4, FP8, TOY) if on_gpu else (TOY,)
+    rows, width = (200, 1024) if on_gpu else (8, 144)
+    weight = torch.randn(2, rows, width)
+    inputs = torch.randn(2, 600, width) @ (torch.eye(width) + 0.1 * torch.randn(2, width, width))
+
+    def solved(device, quantizer):
+        statistics = Statistics.stack([Statistics.of(one) for one in inputs.to(device)])
+        problem = Problem(weight.to(device), statistics, quantizer.scheme, 0.1)
+        return refined.solve(problem).weight.dequantize(torch.float32).cpu()
+
+    wanted = [solved("cpu", quantizer) for quantizer in quantizers]
+    take_fast_paths()
+    gpu_groups = columns.groups_per_block
+    with patch.object(columns, "groups_per_block", lambda _, width: gpu_groups(torch.device("cuda"), width)):
+        found = [solved(DEVICE, quantizer) for quantizer in quantizers]
+    for ours, theirs in zip(found, wanted, strict=True):
+        # A tie that is broken the other way changes the rest of its row.
+        assert (ours == theirs).all(-1).float().mean() > 0.7
+        errors = [(inputs @ (one - weight).mT).square().sum() for one in (ours, theirs)]
+        assert errors[0] < 1.02 * errors[1]
 
 
 def compile_all():
-    """With the types and constants of real launches, and pointers and sizes aligned as a real model's are."""
-    compiled = []
+    """Through Triton's own launch, as far as the machine code, for an H100 and in the usual variants an A100."""
+    compiled = set()
+    run = JITFunction.run
 
-    def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
-        signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=False))
-        aligned = {
-            (place,): [["tt.divisibility", 16]]
-            for place, argument in enumerate(arguments)
-            if isinstance(argument, torch.Tensor) or (isinstance(argument, int) and argument % 16 == 0)
-        }
-        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
-        for capability in (80, 90):
-            binary = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": num_warps})
-            assert binary.asm["cubin"] and f"sm_{capability}" in binary.asm["ptx"]
-            # What the smallest GPUs of these generations give a program.
-            assert binary.metadata.shared <= 99 * 1024, (kernel, binary.metadata.shared)
-        compiled.append(kernel.fn.__module__.rpartition(".")[2])
+    def compile_instead(kernel, *arguments, grid, warmup, **constants):
+        binary = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+        assert binary.asm["cubin"] and f"sm_{triton.runtime.driver.active.get_current_device()}" in binary.asm["ptx"]
+        # What the smallest GPUs of these generations give a program.
+        assert binary.metadata.shared <= 99 * 1024, (kernel, binary.metadata.shared)
+        compiled.add(kernel.fn.__module__.rpartition(".")[2])
 
+    usual = {path: variants[:1] for path, variants in (SOLVER_VARIANTS | OTHER_VARIANTS).items()}
     with patch.object(JITFunction, "run", compile_instead), patch.object(torch.Tensor, "gather", _first_only()):
-        for path, (usual, *_) in VARIANTS.items():
-            launcher(path)(*next(iter(path.trials(Draws(torch.device("cpu")), *usual))))
-    assert {*compiled, "levels"} == {module.name for module in iter_modules(gpu.__path__)}
+        for capability, paths in ((80, usual), (90, usual | SOLVER_VARIANTS)):
+            triton.runtime.driver.set_active(_driver_for(capability))
+            for path, variants in paths.items():
+                for variant in variants:
+                    launcher(path)(*next(iter(path.trials(Draws(torch.device("cpu")), *variant))))
+    assert {*compiled, "elements"} == {module.name for module in iter_modules(gpu.__path__)}
+
+
+def _driver_for(capability):
+    return SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
 
 
 def _first_only():
@@ -108,4 +159,4 @@ def _first_only():
 
 
 if __name__ == "__main__":
-    {"compare": compare, "compile": compile_all}[sys.argv[1]]()
+    {"compare": compare, "solve": solve, "compile": compile_all}[sys.argv[1]]()

@@ -96,6 +96,8 @@ class Checkpoint:
         weight = self.weights[key := f"{module}.weight"]
         if self.base and self.base.weights.get(key) is weight:
             return self.base.read_packed(module, device, codes)
+        if weight.encoding == "floats":
+            return scaled_floats.as_quantized(**self._tensors(weight.pieces, device), block=weight.block)
         layout = format_of(self.quantization or {})
         assert self.quantization and layout
         pieces = weight.pieces

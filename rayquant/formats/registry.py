@@ -1,13 +1,13 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.formats.codecs import awq, compressed_tensors, gptq, paroquant, qqq
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 
 
@@ -78,7 +78,4 @@ def format_of(config: Mapping[str, Any]) -> Format | None:
 
 def blank_tensors(layout: Format, rows: int, columns: int, scheme: Scheme) -> dict[str, Tensor]:
     """A packed linear's tensors, with shapes and no values."""
-    groups = columns // scheme.group_width(columns)
-    codes, zeros = (torch.empty(rows, width, dtype=torch.uint8, device="meta") for width in (columns, groups))
-    weight = Quantized(codes, zeros.to(getattr(torch, scheme.scale_dtype)), zeros)
-    return layout.encode(weight.in_two_levels() if scheme.two_levels and groups > 1 else weight, scheme)
+    return layout.encode(quantizer_of(scheme).blank(rows, columns), scheme)

@@ -1,7 +1,8 @@
 """A faster way to compute a torch function on a GPU, which is taken only once it has given the same results there."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -60,7 +61,8 @@ class FastPath(Generic[Function]):
             fast = partial(_on_its_device, function)
             for ours, theirs in zip(*(self.trials(Draws(device), *variant) for _ in range(2)), strict=True):
                 # The arguments too, since a function may write to them.
-                torch.testing.assert_close((fast(*ours), _tensors(ours)), (self.plain(*theirs), _tensors(theirs)))
+                with _exact_products():
+                    torch.testing.assert_close((fast(*ours), _tensors(ours)), (self.plain(*theirs), _tensors(theirs)))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's compiler, its C compiler and the driver share no class of errors.
@@ -69,6 +71,18 @@ class FastPath(Generic[Function]):
             warnings.warn(f"{message} {type(error).__name__}: {error}", FastPathWarning, stacklevel=3)
             return self.plain
         return cast(Function, fast)
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """In TF32 the plain function would round differently from a kernel that is right."""
+    matmul: Any = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def _on_its_device(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:

@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rayquant.kernels.quantizers.integer import grouped
 from rayquant.kernels.rotation import Rotation, times_blocks
 from rayquant.kernels.solver.factor import damped, factorise
 from rayquant.methods import refined
@@ -51,7 +50,7 @@ def _group_costs(gram: Tensor, width: int) -> Tensor:
 def _fit(problem: Problem, costs: Tensor) -> Rotation:
     """Adam on a few rows at a time. The groups do not interact, so their losses are summed as logarithms."""
     scheme, random = problem.scheme, torch.Generator().manual_seed(0)
-    rows = grouped(spread_rows(problem.weight.flatten(0, 1), _MOST_ROWS), scheme).transpose(0, 1)
+    rows = problem.quantizer.grouped(spread_rows(problem.weight.flatten(0, 1), _MOST_ROWS)).transpose(0, 1)
     rows = rows / rows.square().mean((1, 2), keepdim=True).sqrt().clamp(min=1e-30) + 1e-4
     pairs = _butterflies(scheme.rotations, len(rows), scheme.group_size, random).to(rows.device)
     # The best scales for rotations that mix a group completely, which is where the angles start.

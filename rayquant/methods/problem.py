@@ -6,7 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from rayquant.kernels.quantizers.base import Quantizer
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.statistics import Statistics
 
@@ -25,6 +27,15 @@ class Problem:
     clip: bool = True
     weight_term: bool = True
     """These two switch off parts of AWQ."""
+    shared_scales: Tensor | None = None
+    """These rows' outer scales, if they depend on rows that are solved elsewhere."""
+
+    @property
+    def quantizer(self) -> Quantizer:
+        return quantizer_of(self.scheme)
+
+    def outer_scales(self) -> Tensor:
+        return self.quantizer.prepare(self.weight) if self.shared_scales is None else self.shared_scales
 
 
 @dataclass(frozen=True)

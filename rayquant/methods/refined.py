@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels import int8
-from rayquant.kernels.quantizers.integer import grouped
-from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.quantizers.base import Quantizer
+from rayquant.kernels.quantizers.search import search_weighted_grids
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal, factorise
 from rayquant.kernels.solver.triangular import divided, gains_by_blocks
-from rayquant.methods.gptq import weighted_grid
 from rayquant.methods.problem import Problem, Solution, Tie
 from rayquant.methods.sampling import spread_rows
 from rayquant.methods.statistics import Statistics
@@ -23,7 +22,6 @@ _RIDGE = 2.0
 # A group's step follows its largest weight. This norm is a smooth stand-in for that.
 _RANGE_POWER = 8
 _SCALE_ROWS, _SCALE_ITERATIONS, _MAX_SCALE = 4096, 12, 32.0
-_SHRINK_RANGES = {2: (0.4, 0.9), 3: (0.65, 1.0), 4: (0.84, 1.02), 8: (0.99, 1.02)}
 
 
 def shrinkage(statistics: Statistics) -> Tensor:
@@ -48,9 +46,10 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     """
     scheme, power, weight = problem.scheme, _RANGE_POWER, spread_rows(problem.weight, _SCALE_ROWS)
     costs, energy = _column_costs(problem.statistics), problem.statistics.energy
+    grouped = problem.quantizer.grouped
     unit = costs.mean(-1, keepdim=True)
-    costs, energy = grouped(costs / unit, scheme), energy / unit
-    magnitudes = grouped(weight.abs(), scheme).transpose(1, 2)
+    costs, energy = grouped(costs / unit), energy / unit
+    magnitudes = grouped(weight.abs()).transpose(1, 2)
     peaks = magnitudes.amax(-1, keepdim=True).clamp(min=1e-30)
     # Relative to each row's peak and floored, so that the powers stay within float32.
     powers = (magnitudes / peaks).clamp_(min=1e-3).pow_(power).contiguous()
@@ -72,27 +71,29 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
             falling += tokens * (tokens / peak) * columns.sum(-1, keepdim=True)
             rising += peak * columns
         balanced = scales * (tie(falling) / tie(rising)) ** (1 / (power + 2))
-        scales = grouped(balanced.clamp(1 / _MAX_SCALE, _MAX_SCALE), scheme)
+        scales = grouped(balanced.clamp(1 / _MAX_SCALE, _MAX_SCALE))
     return scales.flatten(1)
 
 
 def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | None = None) -> Solution:
     """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
-    scheme, statistics, shares = problem.scheme, problem.statistics, shrinkage(problem.statistics)
+    quantizer, statistics, shares = problem.quantizer, problem.statistics, shrinkage(problem.statistics)
     shares = shares if damping is None else shares.fill_(damping)
     energy = statistics.energy + damping_diagonal(statistics.energy, shares)
-    weakest_first = _weakest_group_first(energy, scheme)
+    weakest_first = _weakest_group_first(energy, quantizer)
     # Each of these matrices takes the place of the one before, since one may be a gigabyte.
     upper, fallbacks = factorise(statistics.gram, shares, weakest_first)
-    upper, solver = upper.mT.flip(1, 2), ColumnSolver(problem.weight, weakest_first.flip(-1), scheme)
-    if scheme.group_size == -1:
-        # Over a whole row, luck averages out, and one grid is as good as the best of several.
-        solver.use_grid(weighted_grid(problem.weight, energy, scheme))
+    upper = upper.mT.flip(1, 2)
+    outer = problem.outer_scales()
+    solver = ColumnSolver(problem.weight, outer, weakest_first.flip(-1), quantizer)
+    factors = quantizer.solver_factors(grids)
+    # Over a whole row, luck averages out, and one grid is as good as the best of several.
+    if problem.scheme.group_size == -1 or len(factors) == 1:
+        solver.use_grid(search_weighted_grids(problem.weight, outer, energy, quantizer))
         solver.sweep(as_feedback(upper))
     else:
         pivots = upper.diagonal(dim1=1, dim2=2).square()
-        shrinks = torch.linspace(*_SHRINK_RANGES[scheme.bits], grids).tolist()
-        solver.sweep_choosing_grids(as_feedback(upper), pivots, shrinks)
+        solver.sweep_choosing_grids(as_feedback(upper), pivots, factors)
     del upper
     feedback = as_feedback(damped(statistics.gram, shares, solver.order))
     for _ in range(sweeps):
@@ -107,8 +108,8 @@ def _column_costs(statistics: Statistics) -> Tensor:
     return torch.empty_like(pivots).scatter_(1, order, pivots)
 
 
-def _weakest_group_first(energy: Tensor, scheme: Scheme) -> Tensor:
+def _weakest_group_first(energy: Tensor, quantizer: Quantizer) -> Tensor:
     """An order of the columns that keeps each group together."""
-    groups = grouped(energy, scheme)
+    groups = quantizer.grouped(energy)
     ranked = groups.mean(-1).argsort(dim=-1, stable=True)[..., None]
     return (groups.argsort(dim=-1, stable=True).take_along_dim(ranked, 1) + ranked * groups.shape[-1]).flatten(1)

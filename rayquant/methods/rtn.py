@@ -1,12 +1,14 @@
-"""Plain rounding to the nearest code, which needs no data."""
+"""Round to nearest (RTN) on min-max grids, which needs no data."""
 
 from torch import Tensor
 
-from rayquant.kernels.quantizers.integer import covering_grid, grouped, round_to_grid
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 
 
-def round_plainly(weight: Tensor, scheme: Scheme) -> Quantized:
-    """`weight` [..., N, K] may have any dtype."""
-    return round_to_grid(weight, covering_grid(grouped(weight, scheme), scheme), scheme)
+def round_plainly(weight: Tensor, scheme: Scheme, outer: Tensor | None = None) -> Quantized:
+    """`weight` [..., N, K] may have any dtype. `outer` is as a problem's `shared_scales`."""
+    quantizer = quantizer_of(scheme)
+    outer = quantizer.prepare(weight) if outer is None else outer
+    return quantizer.quantize(weight, quantizer.fit(quantizer.grouped(weight), outer), outer)

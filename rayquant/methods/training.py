@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels.quantizers.integer import Grid, grouped, storable, with_codes
+from rayquant.kernels.quantizers.base import Grid
+from rayquant.kernels.quantizers.elements import ascending_levels
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 
 Loss = Callable[[list[Tensor]], Tensor]
@@ -31,25 +33,36 @@ PHASES = (Phase(1.0, 16, code_reach=0.0, scale_reach=0.03), Phase(0.5, 12, code_
 
 
 class TrainableWeight:
-    """Each code is a rounded real number, which the gradient reaches as if there were no rounding."""
+    """Each code is a real place among the grid's levels, which the gradient reaches as if it were not rounded."""
 
     def __init__(self, start: Quantized, scheme: Scheme) -> None:
-        self.start, self.scheme = start, scheme
-        self.scale, self.zero = start.steps[..., None], start.zeros.float()[..., None]
-        self.codes = grouped(start.codes.float(), scheme)
-        self.log_gain = torch.zeros_like(self.scale, requires_grad=True)
+        self.start = start
+        self.quantizer = quantizer_of(scheme)
+        self.scale = start.steps[..., None]
+        self.zero = start.zeros.float()[..., None]
+        element = self.quantizer.element
+        self.levels = ascending_levels(element, start.codes.device)
+        self.gaps = torch.gradient(self.levels)[0]
+        self.places = self.quantizer.grouped(torch.bucketize(element.decode(start.codes), self.levels).float())
+        self.log_gain = torch.zeros_like(self.scale, requires_grad=self.quantizer.has_fine_scales)
 
     def value(self) -> Tensor:
-        levels = self.codes + (self._rounded() - self.zero - self.codes.detach())
+        nearest = self._nearest_places()
+        sliding = self.places * self.gaps[nearest]
+        levels = sliding + (self.levels[nearest] - self.zero - sliding.detach())
         return self.start.completed((levels * (self.scale * self.log_gain.exp())).flatten(-2))
 
     def stored(self) -> Quantized:
-        scale = storable(self.scale * self.log_gain.detach().exp(), self.scheme)
-        weight = with_codes(self._rounded().flatten(-2).to(torch.uint8), Grid(scale, self.zero), self.scheme)
+        codes = self.quantizer.element.encode(self.levels[self._nearest_places()], 0).flatten(-2)
+        if not self.quantizer.has_fine_scales:
+            return replace(self.start, codes=codes)
+        outer = self.quantizer.prepare(codes)
+        scale = self.quantizer.storable(self.scale * self.log_gain.detach().exp(), outer)
+        weight = self.quantizer.stored(codes, Grid(scale, self.zero), outer)
         return replace(weight, rotation=self.start.rotation, correction=self.start.correction)
 
-    def _rounded(self) -> Tensor:
-        return self.codes.detach().round().clamp_(0, self.scheme.top)
+    def _nearest_places(self) -> Tensor:
+        return self.places.detach().round().nan_to_num_().clamp_(0, len(self.levels) - 1).int()
 
 
 def train(
@@ -59,11 +72,13 @@ def train(
     if not (start and batches and held_out):
         return list(start)
     random = torch.Generator().manual_seed(seed)
-    best, least = list(start), _held_out_loss(start, held_out)
+    best = list(start)
+    least = _held_out_loss(start, held_out)
     for phase in PHASES:
         state = _trained(list(map(TrainableWeight, best, schemes)), phase, batches, random)
         if state and (loss := _held_out_loss(state, held_out)) < least:
-            best, least = state, loss
+            best = state
+            least = loss
     return best
 
 
@@ -72,9 +87,14 @@ def _trained(
 ) -> list[Quantized] | None:
     """Adam, with rates that fall in a straight line to zero. The state as it would be stored, if it is finite."""
     steps = max(phase.least_steps, round(phase.epochs * len(batches)))
-    groups: list[dict[str, Any]] = [{"params": [w.log_gain for w in weights], "lr": 2 * phase.scale_reach / steps}]
+    groups: list[dict[str, Any]] = []
+    if gains := [weight.log_gain for weight in weights if weight.log_gain.requires_grad]:
+        groups.append({"params": gains, "lr": 2 * phase.scale_reach / steps})
     if phase.code_reach:
-        groups.append({"params": [w.codes.requires_grad_() for w in weights], "lr": 2 * phase.code_reach / steps})
+        places = [weight.places.requires_grad_() for weight in weights]
+        groups.append({"params": places, "lr": 2 * phase.code_reach / steps})
+    if not groups:
+        return None
     optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
     decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
     epochs = (torch.randperm(len(batches), generator=random).tolist() for _ in range(steps))
@@ -84,7 +104,7 @@ def _trained(
         optimizer.step()
         optimizer.zero_grad()
         decay.step()
-    is_finite = all(weight.log_gain.isfinite().all() for weight in weights)
+    is_finite = all(weight.log_gain.isfinite().all() and weight.places.isfinite().all() for weight in weights)
     return [weight.stored() for weight in weights] if is_finite else None
 
 
@@ -101,8 +121,9 @@ def _deterministic() -> Iterator[None]:
 
 def relative_loss(found: Tensor, wanted: Tensor) -> Tensor:
     """Each token's squared error over its squared size, since the next norm divides by that size."""
-    found, wanted = found.float(), wanted.float()
-    return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-20)).sum()
+    wanted = wanted.float()
+    errors = (found.float() - wanted).square().sum(-1)
+    return (errors / wanted.square().sum(-1).clamp(min=1e-20)).sum()
 
 
 def _held_out_loss(state: Sequence[Quantized], losses: Sequence[Loss]) -> float:

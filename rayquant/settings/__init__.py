@@ -162,7 +162,7 @@ class ResultSettings(BaseModel):
     asymmetric: bool = Field(False, description="Give each group a zero point of its own. The default for paroquant.")
     format: Literal[IntegerFormat, "compressed-tensors-fp8", "paroquant", "qqq"] = Field(
         "compressed-tensors",
-        description="The checkpoint format. FP8 is rounded plainly, with a scale for each row. "
+        description="The checkpoint format. FP8 has a scale for each row, and defaults to rtn. "
         "The methods paroquant and qqq default to their own.",
     )
     adapter_rank: int = Field(
@@ -293,8 +293,6 @@ class ResultSettings(BaseModel):
             raise ValueError("an adapter corrects only weights that are rounded to integers")
         if self.bits != 4 and ("awq" in self.format or self.format in _FORMATS_OF):
             raise ValueError(f"the {self.format} format holds only 4 bits, not {self.bits}")
-        if self.format == FP8_FORMAT and self.method != "rtn":
-            raise ValueError(f"FP8 is only rounded plainly, not by {self.method}")
         return self
 
 

@@ -28,14 +28,14 @@ def scale_dtype(model_dtype: str) -> str:
 
 
 def obstacle(scheme: Scheme, rows: int, columns: int) -> str | None:
-    if scheme.fp8 and (scheme.bits, scheme.group_size, scheme.symmetric) != (8, -1, True):
+    if scheme.grid == "fp8" and (scheme.bits, scheme.group_size, scheme.symmetric) != (8, -1, True):
         return "it has symmetric 8 bits and a scale for each row, so bits, group_size and asymmetric cannot be set"
     return None
 
 
 def encode(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
-    if scheme.fp8:
-        return {"weight": weight.codes.to(torch.float8_e4m3fn), "weight_scale": weight.scales}
+    if scheme.grid == "fp8":
+        return {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": weight.scales}
     tensors = {
         CODES: packing.pack(weight.codes, scheme.bits),
         "weight_scale": weight.scales,
@@ -111,7 +111,7 @@ def describe(declared: Declaration) -> dict[str, Any]:
         inputs = _FP8 | {"strategy": "group", "group_size": declared.fp8_block[1], "dynamic": True}
         groups.append({"targets": ["Linear"], "format": _FLOAT, "weights": weights, "input_activations": inputs})
     formats = {group["format"] for group in groups}
-    if any(not scheme.fp8 for scheme in declared.experts.values()):
+    if any(scheme.is_integer for scheme in declared.experts.values()):
         # SGLang goes by this for experts. For linears, every loader goes by the group's own.
         formats = {_PACKED}
     return {
@@ -124,10 +124,10 @@ def describe(declared: Declaration) -> dict[str, Any]:
 
 
 def _groups(declared: Declaration, scheme: Scheme) -> Iterator[dict[str, Any]]:
-    group = {"format": _FLOAT if scheme.fp8 else _PACKED, "weights": _weights(scheme)}
+    group = {"format": _FLOAT if scheme.grid == "fp8" else _PACKED, "weights": _weights(scheme)}
     group |= {"input_activations": _INT8_TOKENS} if scheme.int8_inputs else {}
     experts, linears = _expert_targets(declared, scheme), [n for n, own in declared.linears.items() if own == scheme]
-    if scheme.fp8 and experts:
+    if scheme.grid == "fp8" and experts:
         # The engines have no kernel for FP8 experts with 16-bit activations.
         yield {"targets": experts, **group, "input_activations": _FP8 | {"strategy": "token", "dynamic": True}}
         experts = []
@@ -157,7 +157,7 @@ def _layer_pattern(module: str) -> str:
 
 def _weights(scheme: Scheme) -> dict[str, Any]:
     # The engines pin older releases of the library, which refuse keys that they do not know: none here is optional.
-    weights = _FP8 if scheme.fp8 else {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric}
+    weights = _FP8 if scheme.grid == "fp8" else {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric}
     if scheme.group_size == -1:
         return weights | {"strategy": "channel"}
     return weights | {"strategy": "group", "group_size": scheme.group_size}

@@ -76,7 +76,7 @@ def bits_of(codes: tuple[int, ...], columns: int) -> int:
 
 def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:
     group_size = declared_scheme(module, {"bits": _BITS, **config}).group_size
-    return Scheme(_BITS, group_size, True, "float32", int8_inputs=True, two_levels=True)
+    return Scheme(_BITS, group_size, True, "float32", "qqq", int8_inputs=True)
 
 
 def rounds_inputs(module: str, config: Mapping[str, Any]) -> bool:

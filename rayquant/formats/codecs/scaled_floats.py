@@ -1,10 +1,12 @@
-"""Small floats with a scale for each block, as large models are released: FP8, MXFP4 and NVFP4. They are only read."""
+"""Small floats with a scale for each block, as large models are released: FP8, MXFP4 and NVFP4."""
 
 import torch
 from torch import Tensor
 
+from rayquant.kernels.quantizers.elements import E2M1, E4M3
+from rayquant.kernels.quantizers.quantized import Quantized
+
 Block = tuple[int, int]
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def block_of(shape: tuple[int, ...], scales: tuple[int, ...], declared: list[Block]) -> Block | None:
@@ -29,6 +31,18 @@ def decode(values: Tensor, scales: Tensor, block: Block, dtype: torch.dtype, div
     return weight.to(dtype)
 
 
+def as_quantized(values: Tensor, scales: Tensor, block: Block, divisor: Tensor | None = None) -> Quantized:
+    """One matrix of E4M3 or E2M1 values in whole blocks of columns, as the methods hold it."""
+    rows = len(values)
+    by_row = plain_scales(rows, block, scales, divisor).repeat_interleave(block[0], 0)[:rows]
+    zeros = torch.zeros_like(by_row, dtype=torch.uint8)
+    octets = values.view(torch.uint8)
+    if values.is_floating_point():
+        return Quantized(octets, by_row, zeros, element=E4M3)
+    codes = torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+    return Quantized(codes, by_row, zeros, element=E2M1)
+
+
 def plain_scales(rows: int, block: Block, scales: Tensor, divisor: Tensor | None = None) -> Tensor:
     """A float32 matrix, with what each block is multiplied by."""
     if scales.element_size() == 1 and scales.dtype != torch.float8_e4m3fn:
@@ -38,6 +52,6 @@ def plain_scales(rows: int, block: Block, scales: Tensor, divisor: Tensor | None
 
 
 def _from_nibbles(values: Tensor) -> Tensor:
-    levels = torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=values.device)
+    levels = E2M1.decode(torch.arange(16, dtype=torch.uint8, device=values.device))
     pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1)
     return pairs.index_select(0, values.view(torch.uint8).flatten().int()).view(len(values), -1)

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from rayquant.kernels import int8
 from rayquant.kernels.permute import row_chunks
+from rayquant.kernels.quantizers.elements import Element, Integers
 from rayquant.kernels.rotation import Rotation
 
 _BY_ROW = ("codes", "scales", "zeros", "row_scales")
+_ANY_INTEGERS = Integers(8)
 
 
 class LowRank(NamedTuple):
@@ -26,19 +28,21 @@ class Quantized:
     """Rounded weights with N rows, K columns and G groups a row, under any leading batch axes."""
 
     codes: Tensor
-    """uint8 or FP8 [..., N, K]"""
+    """uint8 [..., N, K]"""
     scales: Tensor
-    """[..., N, G]"""
+    """[..., N, G]: each group's scale times its outer scale."""
     zeros: Tensor
     """uint8 [..., N, G]"""
     column_groups: Tensor | None = None
     """[K]: each column's group, in checkpoints whose groups are not runs of columns."""
     row_scales: Tensor | None = None
-    """[..., N, 1]: with these, `scales` only lead to int8 values, which these then multiply."""
+    """[..., N, 1]: QQQ's. With these, `scales` only lead to int8 values, which these then multiply."""
     rotation: Rotation | None = None
     """What the inputs of all these rows pass through first."""
     correction: LowRank | None = None
     """Only a whole linear has one."""
+    element: Element = _ANY_INTEGERS
+    """What the codes stand for."""
 
     @classmethod
     def joined(cls, parts: Sequence["Quantized"]) -> "Quantized":
@@ -60,40 +64,40 @@ class Quantized:
 
     @property
     def steps(self) -> Tensor:
-        """float32 [..., N, G]: the distance between neighbouring codes."""
+        """float32 [..., N, G]: all that a level is multiplied by."""
         return self.scales.float() if self.row_scales is None else self.scales * self.row_scales
 
-    def in_two_levels(self) -> "Quantized":
-        """With a scale for each row that takes its largest weight to the end of int8."""
-        groups = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
-        reach = torch.maximum(groups.amax(-1).float() - self.zeros, self.zeros - groups.amin(-1).float()).clamp_(min=1)
-        row_scales = (reach * self.scales).amax(-1, keepdim=True) / int8.LARGEST
-        return replace(self, scales=(self.scales / row_scales).half(), row_scales=row_scales)
-
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """The plain weights that give the same outputs."""
-        is_plain = not self.rotation and not self.correction
-        values = torch.empty(self.codes.shape, dtype=dtype if is_plain else torch.float32, device=self.codes.device)
+        """The float weights that give the same outputs."""
+        needs_float32 = self.rotation or self.correction
+        values = torch.empty_like(
+            self.codes, dtype=torch.float32 if needs_float32 else dtype, memory_format=torch.contiguous_format
+        )
         uncorrected = replace(self, correction=None)
         for rows in row_chunks(self.codes):
             values[rows] = uncorrected[rows]._values()
         return self.completed(values).to(dtype)
 
     def completed(self, values: Tensor) -> Tensor:
-        """The plain weights, if the codes stood for `values`."""
-        values = self.rotation.undone(values) if self.rotation else values
-        return values.addmm(self.correction.up.float(), self.correction.down.float()) if self.correction else values
+        """The float weights, if the codes stood for `values`."""
+        if self.rotation:
+            values = self.rotation.undone(values)
+        if self.correction:
+            values = values.addmm(self.correction.up.float(), self.correction.down.float())
+        return values
 
     def _values(self) -> Tensor:
-        levels, scales, zeros = self.codes.float(), self.scales.float(), self.zeros.float()
-        if self.column_groups is not None:
-            levels.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups])
+        values = self.element.decode(self.codes)
+        scales = self.scales.float()
+        zeros = self.zeros.float()
+        if self.column_groups is None:
+            groups = values.unflatten(-1, (scales.shape[-1], -1))
+            values = groups.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(-2)
         else:
-            levels = levels.unflatten(-1, (scales.shape[-1], -1)).sub_(zeros[..., None]).mul_(scales[..., None])
-            levels = levels.flatten(-2)
+            values.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups])
         if self.row_scales is not None:
-            levels.round_().clamp_(-int8.LARGEST - 1, int8.LARGEST).mul_(self.row_scales)
-        return levels
+            values.round_().clamp_(-int8.LARGEST - 1, int8.LARGEST).mul_(self.row_scales)
+        return values
 
     @property
     def _by_row(self) -> list[str]:

@@ -3,36 +3,35 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Scheme:
-    """The integer grid that weights are rounded to: `weight = (code - zero) * scale`, with a scale per group."""
+    """How a linear is stored and run, as plain data. `quantizer_of` gives the arithmetic that goes with it."""
 
     bits: int
     group_size: int
     """Columns that share a scale; -1 for a whole row."""
     symmetric: bool
     scale_dtype: str = "bfloat16"
-    """The torch dtype that scales are stored in. They are rounded to it before any code is chosen."""
-    fp8: bool = False
-    """Whether the codes are E4M3 floats instead, with no zero point. Only plain rounding makes those."""
+    """The torch dtype of the scales, unless the grid has a type of its own for them."""
+    grid: str = "integer"
+    """The name of a `Quantizer`."""
     int8_inputs: bool = False
     """Whether the kernel rounds each token of the input to 8 bits."""
-    two_levels: bool = False
-    """Whether group scales only lead to int8 weights, which a scale for each row then multiplies."""
     rotations: int = 0
     """The rounds of pairwise rotations that are stored for the input."""
 
     def __str__(self) -> str:
-        if self.fp8:
+        if self.grid == "fp8":
             return "FP8 with a scale for each row"
-        grid = f"{self.bits} bits, group size {self.group_size}, {'symmetric' if self.symmetric else 'asymmetric'}"
-        return grid + ", 8-bit activations" * self.int8_inputs
+        symmetry = "symmetric" if self.symmetric else "asymmetric"
+        activations = ", 8-bit activations" if self.int8_inputs else ""
+        return f"{self.bits} bits, group size {self.group_size}, {symmetry}{activations}"
 
     @property
-    def top(self) -> int:
-        return (1 << self.bits) - 1
+    def is_integer(self) -> bool:
+        return self.grid in ("integer", "qqq")
 
     @property
     def middle(self) -> int:
-        """The zero point of a symmetric grid."""
+        """The zero point of symmetric integers."""
         return 1 << (self.bits - 1)
 
     def group_width(self, columns: int) -> int:

@@ -105,7 +105,6 @@ class LoadedLayer:
                 self._origins[name] = origin
                 if checkpoint.rounds_inputs(key):
                     round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]))
-                revised |= (
-                    before is not None and before.dtype in ("I32", "I16") and before != source.weights[key].values
-                )
+                was_packed = before is not None and before.dtype in ("I32", "I16", "U8", "F8_E4M3")
+                revised |= was_packed and before != source.weights[key].values
         return revised

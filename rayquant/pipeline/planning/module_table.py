@@ -24,6 +24,7 @@ from rayquant.settings import FP8_FORMAT, GROUP_SIZES, Settings
 from rayquant.settings.rules import Rule
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
+_GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
 # The streams whose statistics a job has, by what its own method calibrates on. Any Gram matrix serves gptq.
 _SUPPLIES = {"nothing": {"rtn"}, "quantized": {"rtn", "gptq"}, "source": {"rtn", "gptq", "awq"}}
 _IN_LAYER = re.compile(r"(?P<layer>.*?\.\d+)\.(?P<name>.+)")
@@ -46,11 +47,13 @@ class Scope:
             raise RayquantError("The rules leave nothing to quantize.")
         chosen |= (ends := self._end_rules())
         group_size = self._group_size(settings.group_size, [m for m, rule in chosen.items() if not rule.group_size])
-        scale_dtype, is_fp8 = FORMATS[settings.format].scale_dtype(facts.dtype), settings.format == FP8_FORMAT
-        self.scheme = replace(
-            Scheme(settings.bits, group_size, not settings.asymmetric, scale_dtype, is_fp8),
+        self.scheme = Scheme(
+            settings.bits,
+            group_size,
+            symmetric=not settings.asymmetric,
+            scale_dtype=FORMATS[settings.format].scale_dtype(facts.dtype),
+            grid=_GRID_OF_FORMAT.get(settings.format, "integer"),
             int8_inputs="qqq" in (settings.method, settings.format),
-            two_levels=settings.format == "qqq",
             rotations=settings.krot if settings.format == "paroquant" else 0,
         )
         treat = cache(self._treatment)

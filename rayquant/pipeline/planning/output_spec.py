@@ -187,7 +187,7 @@ class Layout:
         fused: dict[str, list[Candidate]] = {}
         for module, treatment in self.scope.quantized.items():
             one = self.scope.candidates[module]
-            if one.layer is not None and not treatment.scheme.fp8 and (one.splits_columns or not one.experts):
+            if one.layer is not None and treatment.scheme.is_integer and (one.splits_columns or not one.experts):
                 fused.setdefault(fused_name(module), []).append(one)
         key_heads = setting(self.facts.namer.skeleton.text_config, "num_key_value_heads")
 
@@ -255,7 +255,7 @@ class Layout:
 
 
 def _fate(scheme: Scheme) -> str:
-    if scheme.fp8:
+    if scheme.grid == "fp8":
         return "FP8 rows"
     traits = {"asymmetric": not scheme.symmetric, "by rows": scheme.group_size == -1, "A8": scheme.int8_inputs}
     return " ".join([f"int{scheme.bits}", *(trait for trait, holds in traits.items() if holds)])
