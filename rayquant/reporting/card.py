@@ -54,7 +54,7 @@ def model_card(subject: Subject, job: tuple[Report, Origin] | None, source_card:
         origin=origin,
         facts=subject.facts() | (job_facts(*job) | score_facts(job[0]) if job else {}),
         usages=serving.usages(subject, origin.tensor_parallel if origin else 1),
-        refusals=serving.refusals(subject),
+        verdicts=serving.verdicts(subject),
         source_card=SOURCE_CARD_FILE if links_source else None,
     )
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{_MARK}\n\n{body}"

@@ -17,6 +17,7 @@ class Subject:
     weight_bytes: int
     adapter_rank: int = 0
     needs_remote_code: bool = False
+    is_multimodal: bool = False
 
     @property
     def format(self) -> str:

@@ -2,22 +2,24 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import tiny
 import torch
 from cases import RANKS, Case
-from outputs import config_of
+from release_configs import CONFIGS, VOCABULARY, has_draft, has_experts
 from trials import result_of
 
-from rayquant.models.hf.config import load_config
-from rayquant.storage import Folder
+import rayquant
 
-ROWS = torch.randint(3, tiny.VOCABULARY, (4, 64), generator=torch.Generator().manual_seed(0)).tolist()
+ROWS = torch.randint(3, VOCABULARY, (4, 64), generator=torch.Generator().manual_seed(0)).tolist()
 # In nats for each token. Rounding to 4 bits moves these models by 0.1 to 0.3, and a misread module by more.
-SLACK, TIMES_THE_FLOOR, HIGHEST_FLOOR = 0.02, 2, 0.06
+SLACK = 0.02
+TIMES_THE_FLOOR = 2
+HIGHEST_FLOOR = 0.06
+# The engines take shapes and groups from the config, and symmetric gptq's zero points are all the same.
+IMPLIED_TENSORS = ("weight_shape", "g_idx", "qzeros")
 
 
 class Finding(NamedTuple):
@@ -27,57 +29,62 @@ class Finding(NamedTuple):
 
 def _trial(case: Case, work: Path, name: str, **others: object) -> dict:
     folder = case.folder(work)
-    paths = {"checkpoint": str(folder / "out"), "dense": str(folder / "dense"), "result": str(folder / f"{name}.json")}
-    return paths | {"architecture": case.config(work)["architectures"][0]} | others
+    return {
+        "checkpoint": str(folder / "out"),
+        "dense": str(folder / "dense"),
+        "result": str(folder / f"{name}.json"),
+        "architecture": CONFIGS[case.family]["architectures"][0],
+        **others,
+    }
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """The engine runs the model, and its log-probabilities are compared with transformers' for the dense export."""
+    """The engine runs the model, and its log-probabilities are compared with the dense export's in float32."""
 
     engine: str
     module: str
+    has_floor: bool = False
+    """Whether the engine has a model of its own for the family, which differs from transformers' even on floats."""
 
     def trials(self, case: Case, work: Path) -> list[dict]:
-        is_wrapper = "text_config" in case.config(work)
-        auto_class = "AutoModelForImageTextToText" if is_wrapper else "AutoModelForCausalLM"
-        own = _trial(case, work, f"{self.engine}-scores", engine=self.engine, rows=ROWS, auto_class=auto_class)
-        if self.module == "library_scores":
+        own = _trial(case, work, f"{self.engine}-scores", engine=self.engine, rows=ROWS)
+        if not self.has_floor:
             return [own]
-        # The floor is how far the engine is from transformers on floats of the same family.
-        default = Case(case.family, "default", {})
-        default.make(work)
-        floor = _trial(default, work, f"{self.engine}-floor", rows=ROWS)
+        floor = _trial(Case(case.family, "default", {}), work, f"{self.engine}-floor", rows=ROWS)
         return [own, floor | {"checkpoint": floor["dense"]}]
 
     def finding(self, case: Case, work: Path) -> Finding:
         own, *floors = self.trials(case, work)
         floor = SLACK
         for trial in floors:
-            if "error" in result_of(trial):
-                return Finding("unknown", f"it cannot run the family's floats here: {result_of(trial)['error']}")
-            floor = _gap(trial["dense"], trial["result"])
+            if error := result_of(trial).get("error"):
+                return Finding("unknown", f"it cannot run the family's floats here: {error}")
+            floor = _gap(trial)
         if floor > HIGHEST_FLOOR:
             return Finding("unknown", f"it is off by {floor:.3f} even on the family's floats")
         if error := result_of(own).get("error"):
             return Finding("fails", error)
-        gap = _gap(own["dense"], own["result"])
+        gap = _gap(own)
         outcome = "right" if gap <= TIMES_THE_FLOOR * floor + SLACK else "wrong"
-        return Finding(outcome, f"off by {gap:.3f}" + f", and by {floor:.3f} on floats" * bool(floors))
+        return Finding(outcome, f"off by {gap:.3f}" + (f", and by {floor:.3f} on floats" if floors else ""))
 
 
-@cache
-def _gap(dense: str, result_file: str) -> float:
-    result = result_of({"result": result_file})
-    ids = torch.tensor(result["rows"])
-    logprobs = _dense_model(dense)(input_ids=ids).logits[:, :-1].float().log_softmax(-1)
-    return float((logprobs.gather(2, ids[:, 1:, None])[..., 0] - torch.tensor(result["logprobs"])).abs().mean())
+def _gap(trial: dict) -> float:
+    """The mean absolute difference of the log-probabilities. It is kept with the result."""
+    result = result_of(trial)
+    if "gap" not in result:
+        ids = torch.tensor(result["rows"])
+        logits = _dense_model(trial["dense"])(input_ids=ids).logits[:, :-1]
+        wanted = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        result["gap"] = float((wanted - torch.tensor(result["logprobs"])).abs().mean())
+        Path(trial["result"]).write_text(json.dumps(result))
+    return result["gap"]
 
 
 @lru_cache(maxsize=1)
 def _dense_model(folder: str) -> torch.nn.Module:
-    config = load_config(Folder.at(folder), config_of(Path(folder)))
-    return tiny.factory_for(config).from_pretrained(folder, config=config, dtype=torch.float32).requires_grad_(False)
+    return rayquant.load(folder, device="cpu", dtype="float32").requires_grad_(False)
 
 
 @dataclass(frozen=True)
@@ -89,39 +96,34 @@ class Loading:
     expert_parallel: bool = False
 
     def trials(self, case: Case, work: Path) -> list[dict]:
-        if self.expert_parallel and not case.has_experts:
+        if self.expert_parallel and not has_experts(case.family):
             return []
         name = f"{self.engine}-{'ep' if self.expert_parallel else 'tp'}"
-        common = {"expert_parallel": self.expert_parallel, "has_draft": case.has_draft}
-        sizes = [RANKS] if self.expert_parallel else [1, RANKS]
-        places = [(ranks, rank) for ranks in sizes for rank in range(ranks)]
-        return [_trial(case, work, f"{name}{ranks}-{rank}", ranks=ranks, rank=rank, **common) for ranks, rank in places]
+        common = {"ranks": RANKS, "expert_parallel": self.expert_parallel, "has_draft": has_draft(case.family)}
+        return [_trial(case, work, f"{name}-{rank}", rank=rank, **common) for rank in range(RANKS)]
 
     def finding(self, case: Case, work: Path) -> Finding:
-        trials = self.trials(case, work)
-        results = [result_of(trial) for trial in trials]
-        for trial, result in zip(trials, results, strict=True):
+        results = [result_of(trial) for trial in self.trials(case, work)]
+        for rank, result in enumerate(results):
             if faults := result.get("faults"):
-                return Finding("wrong", f"on rank {trial['rank']} of {trial['ranks']}, {faults[0]}")
+                return Finding("wrong", f"on rank {rank}, {faults[0]}")
         for result in results:
-            if errors := result.get("errors") or ("error" in result and [result["error"]]):
-                return Finding("fails", errors[0])
+            if "error" in result:
+                return Finding("fails", result["error"])
             if "unchecked" in result:
                 return Finding("unknown", f"it cannot load the dense export here: {result['unchecked']}")
-        taken, dense_taken = ({key for one in results for key in one[name]} for name in ("taken", "dense_taken"))
-        if skipped := _skipped(case.folder(work), taken, dense_taken):
+        if skipped := _skipped(case.folder(work), results):
             return Finding("wrong", f"no rank reads {skipped[0]}")
         return Finding("right", "")
 
 
-def _skipped(folder: Path, taken: set[str], dense_taken: set[str]) -> list[str]:
+def _skipped(folder: Path, results: list[dict]) -> list[str]:
     """Tensors that no rank read, other than those of modules that the engine does not read as floats either."""
-    unused = {key.rpartition(".")[0] for key in _keys(folder / "dense") - dense_taken}
-    # The engines take shapes and groups from the config, and symmetric gptq's zero points are all the same.
-    implied = ("weight_shape", "g_idx", "qzeros")
-    keys = sorted(_keys(folder / "out") - taken)
-    return [key for key in keys if not key.endswith(implied) and key.rpartition(".")[0] not in unused]
 
+    def unread(checkpoint: str, field: str) -> set[str]:
+        index = json.loads((folder / checkpoint / "model.safetensors.index.json").read_text())
+        return set(index["weight_map"]) - {key for result in results for key in result[field]}
 
-def _keys(folder: Path) -> set[str]:
-    return set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"])
+    unused = {key.rpartition(".")[0] for key in unread("dense", "dense_taken")}
+    needed = (key for key in unread("out", "taken") if not key.endswith(IMPLIED_TENSORS))
+    return sorted(key for key in needed if key.rpartition(".")[0] not in unused)

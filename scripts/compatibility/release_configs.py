@@ -180,7 +180,6 @@ CONFIGS = {
     | {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.5},
     "GLM-5": _named("glm_moe_dsa", "GlmMoeDsaForCausalLM")
     | _DEEPSEEK
-    | _FUSING
     | _INDEXER
     | {
         "indexer_rope_interleave": True,
@@ -253,3 +252,20 @@ CONFIGS = {
         "mlp_hidden_act": "relu2",
     },
 }
+
+
+def text_config(family: str) -> dict:
+    return CONFIGS[family].get("text_config", CONFIGS[family])
+
+
+def has_experts(family: str) -> bool:
+    return "num_experts_per_tok" in text_config(family)
+
+
+def has_shared_experts(family: str) -> bool:
+    return family == "Llama 4" or any("shared_expert" in key for key in text_config(family))
+
+
+def has_draft(family: str) -> bool:
+    """Whether its releases hold a layer for multi-token prediction."""
+    return family in ("Qwen3-Next", "Qwen3.5-MoE") or bool(text_config(family).get("num_nextn_predict_layers"))

@@ -5,18 +5,24 @@ import re
 import tempfile
 from pathlib import Path
 
-import releases
-import tiny
+import release_encodings
 import torch
-from release_configs import CONFIGS
+import transformers
+from release_configs import CONFIGS, VOCABULARY, has_draft, text_config
+from release_encodings import Tensors
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rayquant.models.hf.building import build
 from rayquant.models.hf.config import load_config
 from rayquant.storage import Folder
 
-Tensors = dict[str, torch.Tensor]
-FP8 = ("DeepSeek-V3", "DeepSeek-V3.2", "Kimi K2", "GLM-5", "MiniMax-M2")
+_FP8 = release_encodings.fp8_linear, release_encodings.FP8_CONFIG
+ENCODINGS = {
+    **dict.fromkeys(["DeepSeek-V3", "DeepSeek-V3.2", "Kimi K2", "GLM-5", "MiniMax-M2"], _FP8),
+    "gpt-oss": (release_encodings.mxfp4_experts, release_encodings.MXFP4_CONFIG),
+    "Kimi K2.5": (release_encodings.int4_experts, release_encodings.INT4_CONFIG),
+}
 # Where transformers saves under other names than the releases have.
 RENAMED = {
     "Kimi K2.5": [
@@ -43,7 +49,7 @@ def save_release(family: str, folder: Path) -> Path:
     tensors |= draft_tensors(family, tensors)
     tensors, quantization = encoded(family, tensors)
     save_file({key: one.contiguous() for key, one in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
-    tiny.save_tokenizer(folder)
+    save_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))
     return folder
 
@@ -70,17 +76,21 @@ def random_tensors(config: dict, folder: Path) -> Tensors:
 
 def draft_tensors(family: str, tensors: Tensors) -> Tensors:
     """For multi-token prediction: one more layer like the last, and what joins it to the model."""
-    config = CONFIGS[family].get("text_config", CONFIGS[family])
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    if family.startswith(("Qwen3-Next", "Qwen3.5")):
-        root, layer = "mtp", "mtp.layers.0"
-        norms, matrices = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], {"fc": (hidden, 2 * hidden)}
-    elif config.get("num_nextn_predict_layers"):
-        root = layer = f"model.layers.{layers}"
-        ends = dict.fromkeys(["embed_tokens", "shared_head.head"], (config["vocab_size"], hidden))
-        norms, matrices = ["enorm", "hnorm", "shared_head.norm"], {"eh_proj": (hidden, 2 * hidden)} | ends
-    else:
+    config = text_config(family)
+    if not has_draft(family):
         return {}
+    hidden = config["hidden_size"]
+    layers = config["num_hidden_layers"]
+    if family.startswith("Qwen"):
+        root = "mtp"
+        layer = "mtp.layers.0"
+        norms = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]
+        matrices = {"fc": (hidden, 2 * hidden)}
+    else:
+        root = layer = f"model.layers.{layers}"
+        norms = ["enorm", "hnorm", "shared_head.norm"]
+        matrices = dict.fromkeys(["embed_tokens", "shared_head.head"], (VOCABULARY, hidden))
+        matrices["eh_proj"] = (hidden, 2 * hidden)
     last = re.compile(rf"^model\.(language_model\.)?layers\.{layers - 1}(?=\.)")
     draft = {last.sub(layer, key): tensor.flip(0) for key, tensor in tensors.items() if last.match(key)}
     draft |= {f"{root}.{name}.weight": (1 + 0.1 * torch.randn(hidden)).bfloat16() for name in norms}
@@ -89,23 +99,17 @@ def draft_tensors(family: str, tensors: Tensors) -> Tensors:
 
 def encoded(family: str, tensors: Tensors) -> tuple[Tensors, dict]:
     """The tensors as they are stored, and what the config says of that."""
-    if family in FP8:
-        encode, quantization = fp8_linear, releases.FP8_CONFIG
-    elif family == "gpt-oss":
-        encode, quantization = releases.mxfp4_stacks, {"quant_method": "mxfp4"}
-    elif family == "Kimi K2.5":
-        encode, quantization = releases.int4_experts, releases.INT4_CONFIG
-    else:
+    if family not in ENCODINGS:
         return tensors, {}
+    encode, quantization = ENCODINGS[family]
     stored = {}
     for key, tensor in tensors.items():
-        pieces = encode(key, tensor)
-        stored |= pieces[0] if pieces else {key: tensor}
+        stored |= encode(key, tensor) or {key: tensor}
     return stored, {"quantization_config": quantization}
 
 
-def fp8_linear(key: str, weight: torch.Tensor) -> tuple[Tensors, torch.Tensor] | None:
-    if not re.search(r"(?<!eh)(?<!weights)_proj(_with_mqa)?\.weight|\.(w[123k]|wq_b)\.weight", key):
-        return None
-    pieces, value = releases.fp8_blocks("_proj", weight)
-    return {name.replace("_proj", key): tensor for name, tensor in pieces.items()}, value
+def save_tokenizer(folder: Path) -> None:
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "w0", "bos_token": "w1", "eos_token": "w2", "pad_token": "w2"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)

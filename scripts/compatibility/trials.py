@@ -17,6 +17,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "PYTHONPATH": "",
+    # Compiling an engine's modules takes longer than all else in its start-up.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 
 

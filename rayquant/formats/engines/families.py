@@ -38,14 +38,14 @@ class FloatLinears(NamedTuple):
 class Family:
     floats: Sequence[FloatLinears] = ()
     limits: Sequence[Limit] = ()
-    expert_parallel_limits: Sequence[Limit] = ()
-    """Those that hold only with expert parallelism, where the engine then fails."""
     draft_layer: str = ""
     """What SGLang calls the layer for multi-token prediction. If a real layer has that name, the two are made alike."""
     always_fuses_shared: bool = False
     """Whether SGLang takes the shared expert for one more routed expert even where it is float and those are not."""
     has_fused_experts: bool = False
     """Whether vLLM reads its experts only in the layout of `formats.fused_experts`."""
+    stacks_expert_adapters: bool = False
+    """Whether vLLM expects one stacked LoRA for a layer's experts, unless it is told otherwise."""
     renames: Sequence[tuple[str, str]] = ()
     """Substitutions, each of which turns the name of a linear into one that an engine looks for in the config."""
 
@@ -110,13 +110,14 @@ FAMILIES = {
         ],
     ),
     "glm4_moe": Family(
-        limits=[_SHARED_LIKE_ROUTED],
-        expert_parallel_limits=[
+        limits=[
+            _SHARED_LIKE_ROUTED,
             Limit(
                 (SGLANG,),
                 "it builds a shared expert of its own only from floats or AWQ",
                 lambda o: "awq" not in o.format and any(shared for shared, _ in _shared_schemes(o)),
-            )
+                when="with expert parallelism or --disable-shared-experts-fusion",
+            ),
         ],
         draft_layer="model.decoder",
         always_fuses_shared=True,
@@ -131,6 +132,7 @@ FAMILIES = {
             )
         ],
         has_fused_experts=True,
+        stacks_expert_adapters=True,
     ),
     "llama4_text": Family(
         floats=[
@@ -140,6 +142,10 @@ FAMILIES = {
                 "it does not reorder all that Llama 4's packed q and k consist of",
             )
         ],
+    ),
+    **dict.fromkeys(
+        ["gemma4_text", "qwen3_5_moe_text", "qwen3_omni_moe_text", "qwen3_vl_moe_text"],
+        Family(stacks_expert_adapters=True),
     ),
     "qwen3_next": Family(
         floats=[

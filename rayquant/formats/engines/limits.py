@@ -82,9 +82,21 @@ LIMITS = (
         lambda o: o.is_gptq and (o.float_experts or o.expert_schemes - {o.declared.scheme}),
     ),
     Limit(
-        (SGLANG, GPTQMODEL),
-        "it has no layout for quantized experts with biases",
+        (SGLANG,),
+        "it skips quantized experts that have biases, as gpt-oss's do",
         lambda o: o.expert_schemes and o.expert_biases,
+        silent=True,
+    ),
+    Limit(
+        (GPTQMODEL,),
+        "it does not read quantized experts that have biases",
+        lambda o: o.expert_schemes and o.expert_biases,
+    ),
+    Limit(
+        (SGLANG,),
+        "it has no kernel there for linears that keep their FP8 blocks",
+        lambda o: o.declared.fp8,
+        when="on a GPU older than compute capability 8.9, such as an A100,",
     ),
     Limit(
         (TRANSFORMERS,),
@@ -177,9 +189,18 @@ LIMITS = (
 
 
 def obstacles(output: Output) -> dict[str, list[Limit]]:
-    """For each engine, all that is known to stop it."""
-    limits = [limit for limit in (*family_of(output.family).all_limits, *LIMITS) if limit.applies(output)]
+    """For each engine, all that is known to stop it, however it is run."""
+    limits = [limit for limit in _applying(output) if not limit.when]
     return {engine: [limit for limit in limits if engine in limit.engines] for engine in ENGINES}
+
+
+def conditions(output: Output, engine: str) -> list[Limit]:
+    """What is known to stop the engine only in some circumstance."""
+    return [limit for limit in _applying(output) if limit.when and engine in limit.engines]
+
+
+def _applying(output: Output) -> list[Limit]:
+    return [limit for limit in (*family_of(output.family).all_limits, *LIMITS) if limit.applies(output)]
 
 
 def verdicts(output: Output) -> dict[str, Limit | None]:
@@ -197,7 +218,7 @@ def suits_sglangs_kernels(output: Output) -> bool:
 
 
 def _kernel_limits(output: Output) -> list[Limit]:
-    return [limit for limit in LIMITS if SGLANG in limit.engines and limit.applies(output)]
+    return [limit for limit in LIMITS if SGLANG in limit.engines and not limit.when and limit.applies(output)]
 
 
 def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:

@@ -1,14 +1,13 @@
 """A checkpoint as an engine sees it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantizers.scheme import Scheme
 
 VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
-# The other two can be made to refuse what they would load wrongly.
 SERVERS = (VLLM, SGLANG)
 
 
@@ -36,9 +35,8 @@ class Output:
     """The text model's `model_type`."""
     model_type: str = "llama"
     """As config.json has it."""
-    is_multimodal: bool = False
-    fates: frozenset[str] = frozenset()
-    """How each kind of linear is stored, as in `mlp.experts.up_proj: int4`."""
+    linears: Mapping[str, Set[str]] = field(default_factory=dict)
+    """The kinds of linear, such as `mlp.experts.up_proj`, by how they are stored, such as `int4`."""
     conv1d: bool = False
     """Whether transformers holds the linears as GPT-2's `Conv1D`."""
     converts_floats: bool = False
@@ -91,3 +89,5 @@ class Limit(NamedTuple):
     """Whether the engine, left to itself, gives wrong outputs instead of an error."""
     remedy: str = ""
     """What to change, in the imperative."""
+    when: str = ""
+    """The only circumstance in which the engine fails, if there is one, such as `with expert parallelism`."""

@@ -1,15 +1,20 @@
 """Making a loader fail, with the remedy, where it would otherwise load a checkpoint wrongly.
 
-Each of the two reads a key of the config that no other loader does, and shows the value if it cannot use it.
+Each reads a key of the config that no other loader does, and shows the value if it cannot use it.
 """
 
 import copy
 from typing import Any
 
 from rayquant.formats.engines.limits import obstacles
-from rayquant.formats.engines.output import GPTQMODEL, TRANSFORMERS, Output
+from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Output
 
 _REMEDY = "Use rayquant.load, or decode it with `rayquant export CHECKPOINT NEW --format dense`."
+
+
+def is_made_to_fail(engine: str, output: Output) -> bool:
+    """Whether the engine has such a key in the output's format. vLLM has none."""
+    return output.is_compressed_tensors if engine == SGLANG else engine != VLLM
 
 
 def with_refusals(config: dict[str, Any], output: Output | None) -> dict[str, Any]:
@@ -21,13 +26,16 @@ def with_refusals(config: dict[str, Any], output: Output | None) -> dict[str, An
         # AutoModelForCausalLM keeps only the text model's part of a multimodal config.
         for part in filter(None, (config, config.get("text_config"))):
             part["transformers_weights"] = message
-    if message := _refusal(GPTQMODEL, output):
+    if message := _refusal(SGLANG, output):
+        config["quantization_config"]["linear_fp8_config"] = {"activation_scheme": message}
+    # GPTQModel refuses compressed-tensors by itself.
+    if not output.is_compressed_tensors and (message := _refusal(GPTQMODEL, output)):
         config["quantization_config"]["pack_dtype"] = message
     return config
 
 
 def _refusal(engine: str, output: Output) -> str | None:
-    if engine == GPTQMODEL and output.is_compressed_tensors:
-        return None  # It refuses that format by itself.
     limit = next((limit for limit in obstacles(output)[engine] if limit.silent), None)
-    return limit and f"{engine} cannot load this checkpoint: {limit.reason}. {_REMEDY}"
+    if limit is None or not is_made_to_fail(engine, output):
+        return None
+    return f"{engine} cannot load this checkpoint: {limit.reason}. {_REMEDY}"

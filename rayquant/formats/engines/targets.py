@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rayquant.errors import RayquantError
 from rayquant.formats.engines.limits import obstacles
-from rayquant.formats.engines.output import ENGINES, SERVERS, Output
+from rayquant.formats.engines.output import ENGINES, SERVERS, Limit, Output
+from rayquant.formats.engines.refusals import is_made_to_fail
 
 
 def targets(asked: Sequence[str]) -> list[str]:
@@ -15,13 +16,18 @@ def targets(asked: Sequence[str]) -> list[str]:
 def check_targets(asked: Sequence[str], output: Output) -> None:
     """An engine that was asked for must load the output. By default, it is enough that none loads it wrongly."""
     known = obstacles(output)
-    others = [engine.lower() for engine in (*SERVERS, "rayquant") if not known.get(engine)]
     for engine in targets(asked):
-        limit = next((limit for limit in known[engine] if asked or limit.silent), None)
+        limit = next((limit for limit in known[engine] if asked or _is_refused(engine, limit, output)), None)
         if limit is None:
             continue
         outcome = "would load the result wrongly" if limit.silent and engine in SERVERS else "will not load the result"
         remedy = f"{limit.remedy}, or " if limit.remedy else ""
+        other = next(name.lower() for name in (*SERVERS, "rayquant") if not known.get(name))
         raise RayquantError(
-            f"{engine} {outcome}: {limit.reason}; {remedy}leave that engine out, as with --engine {others[0]}."
+            f"{engine} {outcome}: {limit.reason}; {remedy}leave that engine out, as with --engine {other}."
         )
+
+
+def _is_refused(engine: str, limit: Limit, output: Output) -> bool:
+    """Where the user has no remedy, and the engine is made to fail, the output is still good for the others."""
+    return limit.silent and bool(limit.remedy or not is_made_to_fail(engine, output))

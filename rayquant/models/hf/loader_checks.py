@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from rayquant.errors import RayquantError
+from rayquant.models.hf.config import Config
 from rayquant.models.hf.meta_model import Skeleton
 from rayquant.models.structure import LayerStructure
 
@@ -26,9 +27,8 @@ def needs_float_weights(skeleton: Skeleton, structures: Sequence[LayerStructure]
     return False
 
 
-def is_multimodal(skeleton: Skeleton) -> bool:
+def is_multimodal(config: Config) -> bool:
     """AutoModelForCausalLM does not load such a model whole."""
-    config = skeleton.model.config
     return config.get_text_config() is not config and type(config) in AutoModelForImageTextToText._model_mapping
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from rayquant.events import Report
 from rayquant.formats.engines import Output
+from rayquant.models.hf.config import load_config
+from rayquant.models.hf.loader_checks import is_multimodal
 from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.output.report import encode_report
 from rayquant.pipeline.output.weight_files import WrittenWeights
@@ -33,6 +35,7 @@ def documents(
         weight_bytes=weights.total_bytes,
         adapter_rank=weights.adapter_rank,
         needs_remote_code=source.trusted and "auto_map" in source.config,
+        is_multimodal=is_multimodal(load_config(source.folder, source.config, source.trusted)),
     )
     files = {REPORT_FILE: encode_report(*job), PAGE_FILE: report_page(subject, *job).encode()} if job else {}
     source_card = _read_card(source, CARD_FILE)

@@ -51,6 +51,7 @@ def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folde
         work_directory_bytes=_work_bytes(planner, needs),
         shortfalls=tuple(shortfalls(planner, plan, cluster, out, work)),
         engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
+        verdicts=engines.engine_verdicts(layout.for_engines if planner.settings.rounding else None),
         tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
         cautions=tuple(planner.cautions()),
         copied_files=tuple(planner.source.files.side_files.sizes),

@@ -21,7 +21,7 @@ from rayquant.methods.registry import METHODS, method_of
 from rayquant.models.structure import LayerStructure, Site
 from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
 from rayquant.settings import FP8_FORMAT, GROUP_SIZES, Settings
-from rayquant.settings.rules import Rule
+from rayquant.settings.rules import Rule, check_matching_time
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 _GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
@@ -247,6 +247,7 @@ def _columns_on_rank(candidate: Candidate, ranks: int) -> int:
 
 def _matched_rules(settings: Settings, candidates: dict[str, Candidate]) -> dict[str, Rule]:
     """The first rule that matches each module. The user's own come before a preset's, and each must match some."""
+    check_matching_time(settings.rules, candidates)
     rules = (*settings.all_rules, Rule(match="*"))
     patterns = [(re.compile(rule.pattern), rule) for rule in rules]
     for pattern, rule in patterns[: len(settings.rules) + bool(settings.preset)]:

@@ -15,11 +15,11 @@ from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.containers.safetensors import Entry
 from rayquant.formats.declaration import Declaration, fused_name
 from rayquant.formats.engines import GPTQMODEL, VLLM, Output, Shape, verdicts
-from rayquant.formats.engines.output import SERVERS
+from rayquant.formats.engines.refusals import is_made_to_fail
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.models.hf.config import setting
-from rayquant.models.hf.loader_checks import is_multimodal, needs_float_weights
+from rayquant.models.hf.loader_checks import needs_float_weights
 from rayquant.pipeline.planning.engine_names import spellings
 from rayquant.pipeline.planning.model_info import Candidate, module_of, within_layer
 from rayquant.pipeline.planning.module_table import Scope
@@ -130,8 +130,7 @@ class Layout:
             self.declaration,
             family=facts.namer.skeleton.text_config.model_type,
             model_type=facts.model_type,
-            is_multimodal=is_multimodal(facts.namer.skeleton),
-            fates=self._fates(),
+            linears=self._kinds_by_storage(),
             conv1d=any(names.input_major for names in facts.names.layers),
             converts_floats=any(map(facts.namer.converts_as_weight, self.passed)),
             initialises_from_weights=needs_float_weights(facts.namer.skeleton, self.scope.layers),
@@ -163,7 +162,7 @@ class Layout:
         for engine, limit in limits.items():
             if not limit or (engine == GPTQMODEL and output.is_compressed_tensors):
                 continue
-            if limit.silent and engine in SERVERS:
+            if limit.silent and not is_made_to_fail(engine, output):
                 cautions.append(f"Do not load the result with {engine}, whose outputs would be wrong: {limit.reason}.")
             else:
                 cautions.append(f"{engine} will not load the result: {limit.reason}.")
@@ -174,14 +173,17 @@ class Layout:
             )
         return cautions
 
-    def _fates(self) -> frozenset[str]:
+    def _kinds_by_storage(self) -> dict[str, set[str]]:
         """Group sizes are left out: they matter only to the kernels, which have limits of their own."""
-        fates = set()
+        kinds: dict[str, set[str]] = {}
         for module in self.scope.candidates:
-            treatment = self.scope.quantized.get(module)
-            fate = _fate(treatment.scheme) if treatment else "FP8 blocks" if module in self._fp8 else "float"
-            fates.add((module in self.facts.extra_layers, within_layer(module), fate))
-        return frozenset(f"{'draft ' * is_draft}{kind}: {fate}" for is_draft, kind, fate in fates)
+            if treatment := self.scope.quantized.get(module):
+                storage = _storage_name(treatment.scheme)
+            else:
+                storage = "FP8 blocks" if module in self._fp8 else "float"
+            prefix = "draft " if module in self.facts.extra_layers else ""
+            kinds.setdefault(storage, set()).add(prefix + within_layer(module))
+        return kinds
 
     def _served_shapes(self) -> frozenset[Shape]:
         fused: dict[str, list[Candidate]] = {}
@@ -254,7 +256,7 @@ class Layout:
         return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _fate(scheme: Scheme) -> str:
+def _storage_name(scheme: Scheme) -> str:
     if scheme.grid == "fp8":
         return "FP8 rows"
     traits = {"asymmetric": not scheme.symmetric, "by rows": scheme.group_size == -1, "A8": scheme.int8_inputs}

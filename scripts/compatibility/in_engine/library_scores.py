@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -34,7 +35,10 @@ def with_transformers(trial: dict, method: str) -> torch.nn.Module:
         kind = transformers.AwqConfig if method == "awq" else transformers.GPTQConfig
         backend = "torch_awq" if method == "awq" else "torch"
         options = {"device_map": "cpu", "dtype": torch.float16, "quantization_config": kind(4, backend=backend)}
-    return getattr(transformers, trial["auto_class"]).from_pretrained(trial["checkpoint"], **options)
+    card = Path(trial["checkpoint"], "README.md").read_text()
+    named = re.search(r"from transformers import (\w+)", card)
+    auto_class = named[1] if named else "AutoModelForCausalLM"
+    return getattr(transformers, auto_class).from_pretrained(trial["checkpoint"], **options)
 
 
 def with_gptqmodel(trial: dict, method: str) -> torch.nn.Module:

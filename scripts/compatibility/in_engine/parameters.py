@@ -85,10 +85,6 @@ def faults(quantized: nn.Module, dense: nn.Module) -> Iterator[str]:
             yield f"{name} holds other values"
 
 
-def unwritten(model: nn.Module) -> list[str]:
-    return [name for name, tensor in _tensors(model).items() if _is_unwritten(tensor)]
-
-
 def _spellings(name: str) -> list[str]:
     stem = name.removesuffix("weight")
     leaves = ["weight_packed", "weight_scale", "weight_zero_point", "qweight", "scales"]

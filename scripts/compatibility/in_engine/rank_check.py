@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import parameters
 from torch import Tensor, nn
@@ -20,23 +20,24 @@ class Loader(Protocol):
 
 def check_rank(build: Callable[[str, bool], Loader], trial: dict) -> dict:
     """`build` takes a folder, and whether the model is the draft. It is called for the quantized one first."""
-    result: dict[str, Any] = {"errors": [], "faults": [], "unwritten": [], "taken": set(), "dense_taken": set()}
-    for is_draft in [False, True][: 1 + trial["has_draft"]]:
+    taken: set[str] = set()
+    dense_taken: set[str] = set()
+    faults = []
+    for is_draft in (False, True) if trial["has_draft"] else (False,):
         prefix = "the draft: " if is_draft else ""
+        failure = None
         try:
-            quantized = _loaded(build(trial["checkpoint"], is_draft), result["taken"])
+            quantized = _loaded(build(trial["checkpoint"], is_draft), taken)
         except Exception as error:
-            quantized, failure = None, _shown(error)
+            failure = _shown(error)
         try:
-            dense = _loaded(build(trial["dense"], is_draft), result["dense_taken"])
+            dense = _loaded(build(trial["dense"], is_draft), dense_taken)
         except Exception as error:
-            return {"unchecked": prefix + _shown(error)}
-        if quantized is None:
-            result["errors"].append(prefix + failure)
-            break
-        result["faults"] += [prefix + fault for fault in parameters.faults(quantized, dense)]
-        result["unwritten"] += [prefix + name for name in parameters.unwritten(dense)]
-    return {name: sorted(values) for name, values in result.items()}
+            return {"faults": faults, "unchecked": prefix + _shown(error)}
+        if failure:
+            return {"faults": faults, "error": prefix + failure}
+        faults += [prefix + fault for fault in parameters.faults(quantized, dense)]
+    return {"faults": faults, "taken": sorted(taken), "dense_taken": sorted(dense_taken)}
 
 
 def _loaded(loader: Loader, taken: set[str]) -> nn.Module:
@@ -50,4 +51,4 @@ def _loaded(loader: Loader, taken: set[str]) -> nn.Module:
 
 def _shown(error: Exception) -> str:
     traceback.print_exc()
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
