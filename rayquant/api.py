@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from rayquant.errors import RayquantError, first_line
 from rayquant.events import Evaluation, Event, Exported, Forecast, Listener, Status, Summary, Verified
-from rayquant.settings import EvalSettings, ExportSettings, GenerateSettings, LoadSettings, Settings, parse
+from rayquant.settings import (
+    EvalSettings,
+    ExportSettings,
+    GenerateSettings,
+    LoadSettings,
+    Settings,
+    VerifySettings,
+    parse,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -50,13 +58,21 @@ def status(out: PathLike) -> Status:
         return read_status(Folder.at(out))
 
 
-def verify(out: PathLike) -> Verified:
-    """Check every file of `out`, a folder, URI or hub id, against its hash. Raises `RayquantError` if one differs."""
+def verify(out: PathLike, **settings: Any) -> Verified:
+    """Check every file of `out`, a folder, URI or hub id, against its hash, and with `vllm` or `sglang` serve it.
+
+    `settings` are the fields of `rayquant.settings.VerifySettings`. Raises `RayquantError` if a check fails.
+    """
     from rayquant.pipeline.output import verification
     from rayquant.pipeline.source.locating import locate
 
     with _system_errors_explained():
-        return verification.verify(locate(out, download=False).folder)
+        chosen = parse(VerifySettings, settings)
+        if not (chosen.vllm or chosen.sglang):
+            return verification.verify(locate(out, download=False).folder)
+        from rayquant.pipeline.serving.comparison import verify_in_engine
+
+        return verify_in_engine(out, chosen)
 
 
 def evaluate(model: PathLike, checkpoint: PathLike, *, on_event: Listener = _ignore, **settings: Any) -> Evaluation:

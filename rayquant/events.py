@@ -151,6 +151,16 @@ class Exported:
 
 
 @dataclass(frozen=True)
+class Served:
+    """How far an engine's log-probabilities were from the checkpoint's own, in nats."""
+
+    engine: str
+    tokens: int
+    mean_difference: float
+    largest_difference: float
+
+
+@dataclass(frozen=True)
 class Verified:
     """An output whose files have the hashes that it records."""
 
@@ -159,6 +169,8 @@ class Verified:
     """0 for an output of an earlier rayquant, which has no hashes."""
     total_bytes: int
     cautions: tuple[str, ...]
+    served: Served | None = None
+    """If an engine was asked for."""
 
 
 @dataclass(frozen=True)

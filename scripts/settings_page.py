@@ -13,6 +13,7 @@ from rayquant.settings import (
     LoadSettings,
     ResultSettings,
     Settings,
+    VerifySettings,
 )
 
 INTRODUCTION = """\
@@ -51,6 +52,7 @@ def main() -> None:
         section("The cluster", "For `quantize`, `plan` and `eval`.", Settings, cluster),
         section("Scoring", "For `eval`.", EvalSettings, scoring),
         section("Converting", "For `export`.", ExportSettings, ExportSettings.model_fields),
+        section("Verifying", "For `verify`.", VerifySettings, VerifySettings.model_fields),
         section("Loading", "For `rayquant.load` and `generate`.", LoadSettings, LoadSettings.model_fields),
         section("Generating", "For `generate`.", GenerateSettings, writing),
     ]

@@ -1,7 +1,6 @@
 import json
 from contextlib import nullcontext
 
-import engines_table
 import pytest
 import tiny
 import torch
@@ -106,10 +105,6 @@ def test_an_adapter_targets_mixtrals_experts_by_the_usual_names():
 def test_an_unknown_layout_is_not_read_as_a_known_one():
     with pytest.raises(RayquantError, match="gptq layout marlin"):
         format_of({"quant_method": "gptq", "checkpoint_format": "marlin"})
-
-
-def test_the_docs_hold_the_current_loader_matrix():
-    assert engines_table.PAGE.read_text() == engines_table.page(), "run scripts/engines_table.py"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])

@@ -18,7 +18,7 @@ from rayquant import api
 from rayquant.calibration.sources import DataSource
 from rayquant.cli import display
 from rayquant.errors import RayquantError
-from rayquant.settings import Engine, EvalSettings, ExportSettings, GenerateSettings, Settings
+from rayquant.settings import Engine, EvalSettings, ExportSettings, GenerateSettings, Settings, VerifySettings
 from rayquant.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -121,13 +121,15 @@ def status(
 
 
 @app.command()
+@_with_flags(VerifySettings)
 def verify(
     out: Annotated[str, typer.Argument(help="An output of quantize or export: a folder, a URI or a hub id.")],
     as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
-    """Check every file of OUT against the hash that was recorded when it was written."""
+    """Check every file of OUT against its recorded hash. With --vllm or --sglang, also serve it and check that."""
     with _failures_as_sentences("Interrupted."):
-        found = api.verify(out)
+        found = api.verify(out, **_given(flags))
         _print_result(asdict(found), display.verification_lines(found), as_json)
 
 

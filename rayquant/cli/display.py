@@ -126,10 +126,16 @@ def _finished_lines(summary: Summary) -> list[str]:
 
 
 def verification_lines(verified: Verified) -> list[str]:
-    checked = (
-        f"{verified.out} is intact: {verified.files:,} files, {size_text(verified.total_bytes)}, match their hashes."
-    )
-    return [*verified.cautions, checked] if verified.files else list(verified.cautions)
+    lines = list(verified.cautions)
+    if verified.files:
+        size = size_text(verified.total_bytes)
+        lines.append(f"{verified.out} is intact: {verified.files:,} files, {size}, match their hashes.")
+    if served := verified.served:
+        lines.append(
+            f"{served.engine} serves it: over {served.tokens:,} tokens, log-probabilities differ by "
+            f"{served.mean_difference:.4f} on average, and by {served.largest_difference:.4f} at most."
+        )
+    return lines
 
 
 def status_lines(status: Status) -> list[str]:

@@ -23,6 +23,7 @@ from rayquant.pipeline.output.config import output_config
 from rayquant.pipeline.output.documents import documents
 from rayquant.pipeline.output.finishing import finish_output, open_output, weight_bytes
 from rayquant.pipeline.output.folder import OutputFolder
+from rayquant.pipeline.output.logprobs import logprobs_file
 from rayquant.pipeline.output.record import is_finished
 from rayquant.pipeline.output.report import read_report, report_of
 from rayquant.pipeline.output.verification import cautions_about, verify
@@ -195,6 +196,7 @@ class Job:
         origin = Origin.of(self.settings, hub_id, data.lengths, data.sampled_tokens, data.check_origin)
         output = layout.for_engines if self.settings.rounding else None
         files = weights.descriptions | documents(out, self.source, weights, hub_id, output, (report, origin))
+        files |= logprobs_file(data.public_checks(self.work.samples()), self._commits[-1].logprobs)
         is_untied = bool(layout.scope.end_schemes)
         config = output_config(self.source.config, layout.final_config(report.records), output, is_untied)
         self._out_lease.confirm()

@@ -1,16 +1,13 @@
 """What is known of each engine, and the command that serves a checkpoint in the folder OUT there."""
 
+import shlex
 from dataclasses import dataclass
 
 from rayquant.events import Verdict
 from rayquant.formats import adapter
 from rayquant.formats.engines import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, engine_verdicts
-from rayquant.formats.engines.families import family_of
+from rayquant.formats.engines.commands import ADAPTER_NAME, ServerArguments
 from rayquant.reporting.subject import Subject
-
-_ADAPTER_NAME = "eora"
-_ADAPTER_PATH = f"OUT/{adapter.FOLDER}"
-_VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @dataclass(frozen=True)
@@ -29,40 +26,28 @@ def verdicts(subject: Subject) -> dict[str, Verdict]:
 
 def usages(subject: Subject, tensor_parallel: int) -> list[Usage]:
     """For each engine that is not known to fail."""
+    family = subject.output.family if subject.output else ""
+    arguments = ServerArguments("OUT", family, tensor_parallel, subject.adapter_rank, subject.needs_remote_code)
+    every = [_vllm(subject, arguments), _sglang(arguments), _transformers(subject), _gptqmodel(subject)]
     possible = {engine for engine, verdict in verdicts(subject).items() if verdict.status != "will not load"}
-    every = [
-        _vllm(subject, tensor_parallel),
-        _sglang(subject, tensor_parallel),
-        _transformers(subject),
-        _gptqmodel(subject),
-    ]
-    own = Usage("rayquant", "sh", _command(subject, 'rayquant generate OUT "The capital of France is"'))
-    return [*(usage for usage in every if usage.engine in possible), own]
+    return [*(usage for usage in every if usage.engine in possible), _rayquant(subject)]
 
 
-def _vllm(subject: Subject, tensor_parallel: int) -> Usage:
-    output = subject.output
-    words = ["vllm serve OUT"]
-    if tensor_parallel > 1:
-        words.append(f"--tensor-parallel-size {tensor_parallel}")
-    if output and output.has_int8_inputs:
-        words = ["VLLM_STRICT_QUANT_SCHEME=1", *words, "--linear-backend humming"]
-    if rank := subject.adapter_rank:
-        most = next((allowed for allowed in _VLLM_LORA_RANKS if allowed >= rank), rank)
-        words.append(f"--enable-lora --lora-modules {_ADAPTER_NAME}={_ADAPTER_PATH} --max-lora-rank {most}")
-        if output and output.expert_schemes and family_of(output.family).stacks_expert_adapters:
-            words.append("--enable-mixed-moe-lora-format")
-    note = f"Requests get the adapter only if they name {_ADAPTER_NAME} as their model."
-    return Usage(VLLM, "sh", _command(subject, *words), note)
+def _vllm(subject: Subject, arguments: ServerArguments) -> Usage:
+    command = shlex.join(["vllm", "serve", *arguments.for_vllm()])
+    if subject.output and subject.output.has_int8_inputs:
+        command = f"VLLM_STRICT_QUANT_SCHEME=1 {command} --linear-backend humming"
+    return Usage(VLLM, "sh", command, f"Requests get the adapter only if they name {ADAPTER_NAME} as their model.")
 
 
-def _sglang(subject: Subject, tensor_parallel: int) -> Usage:
-    words = ["python -m sglang.launch_server --model-path OUT"]
-    if tensor_parallel > 1:
-        words.append(f"--tp-size {tensor_parallel}")
-    if subject.adapter_rank:
-        words.append(f"--lora-paths {_ADAPTER_NAME}={_ADAPTER_PATH}")
-    return Usage(SGLANG, "sh", _command(subject, *words), f"Requests must name the adapter, {_ADAPTER_NAME}.")
+def _sglang(arguments: ServerArguments) -> Usage:
+    command = shlex.join(["python", "-m", "sglang.launch_server", *arguments.for_sglang()])
+    return Usage(SGLANG, "sh", command, f"Requests must name the adapter, {ADAPTER_NAME}.")
+
+
+def _rayquant(subject: Subject) -> Usage:
+    trust = " --trust-remote-code" if subject.needs_remote_code else ""
+    return Usage("rayquant", "sh", f'rayquant generate OUT "The capital of France is"{trust}')
 
 
 def _transformers(subject: Subject) -> Usage:
@@ -76,12 +61,8 @@ def _gptqmodel(subject: Subject) -> Usage:
     arguments = []
     if rank := subject.adapter_rank:
         imports += "from gptqmodel.adapter.adapter import Lora\n"
-        arguments.append(f'adapter=Lora(rank={rank}, path="{_ADAPTER_PATH}")')
+        arguments.append(f'adapter=Lora(rank={rank}, path="OUT/{adapter.FOLDER}")')
     return Usage(GPTQMODEL, "python", f"{imports}\n{_call(subject, 'GPTQModel.load', *arguments)}")
-
-
-def _command(subject: Subject, *words: str) -> str:
-    return " ".join([*words, "--trust-remote-code"] if subject.needs_remote_code else words)
 
 
 def _call(subject: Subject, function: str, *arguments: str) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import os
 import reprlib
+import shlex
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -358,6 +359,30 @@ class ExportSettings(BaseModel):
     revision: Revision = Field(None, description=_CHECKPOINT_REVISION)
     shard_size: int = Settings.model_fields["shard_size"]  # type: ignore[assignment]
     trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+
+class VerifySettings(BaseModel):
+    """Everything that `rayquant verify` takes."""
+
+    model_config = ClusterSettings.model_config
+
+    vllm: Location = Field(None, description="The Python of a virtualenv with vLLM, to serve OUT in and check.")
+    sglang: Location = Field(None, description="The Python of a virtualenv with SGLang, to serve OUT in and check.")
+    text: Sources = Field((), description="Data to check with. By default the rows that the job stored.")
+    tensor_parallel: int | None = Field(None, ge=1, le=1024, description="The GPUs to serve on. By default the job's.")
+    engine_args: str = Field("", description="More arguments for the engine's server, quoted as for a shell.")
+    tolerance: float = Field(0.2, gt=0, description="The largest mean difference of log-probabilities, in nats.")
+    timeout: float = Field(3600, gt=0, le=_MAX_SECONDS, description="The seconds that the engine has to start.")
+    trust_remote_code: bool = Settings.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.vllm and self.sglang:
+            raise ValueError("give vllm or sglang, not both")
+        if not (self.vllm or self.sglang) and self.model_fields_set - {"vllm", "sglang"}:
+            raise ValueError("they are for serving, which needs vllm or sglang")
+        shlex.split(self.engine_args)
+        return self
 
 
 def _dtype_name(value: Any) -> Any:

@@ -95,6 +95,11 @@ def is_broken(name: str, finding: Finding, output: Output) -> bool:
     return not (name.endswith("-ep") and any("expert parallelism" in one.when for one in conditions(output, engine)))
 
 
+def is_worse_than_stored(case: Case, name: str, finding: Finding) -> bool:
+    rows = (row for row in stored_results()["cases"] if (row["family"], row["recipe"]) == (case.family, case.recipe))
+    return finding.outcome != "right" and any(row.get("checks", {}).get(name) == "right" for row in rows)
+
+
 def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[dict, int]:
     """The case's row of results, and how many of its checks are broken. Each is printed."""
     output = planned.output
@@ -105,8 +110,8 @@ def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[d
             continue
         finding = CHECKS[name].way.finding(case, work)
         outcomes[name] = finding.outcome
-        word = "ok"
-        if is_broken(name, finding, output):
+        word = "unknown" if finding.outcome == "unknown" else "ok"
+        if is_broken(name, finding, output) or is_worse_than_stored(case, name, finding):
             word = "BROKEN"
             broken += 1
         elif finding.outcome == "right" and obstacles(output)[CHECKS[name].way.engine]:

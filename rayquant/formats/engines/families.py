@@ -4,7 +4,7 @@ scripts/compatibility/check_engines.py holds these declarations to what that cod
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -46,8 +46,8 @@ class Family:
     """Whether vLLM reads its experts only in the layout of `formats.fused_experts`."""
     stacks_expert_adapters: bool = False
     """Whether vLLM expects one stacked LoRA for a layer's experts, unless it is told otherwise."""
-    renames: Sequence[tuple[str, str]] = ()
-    """Substitutions, each of which turns the name of a linear into one that an engine looks for in the config."""
+    aliases: Callable[[str], list[str]] = lambda module: []
+    """The other names that an engine looks for in the config, given a module's name on disk."""
 
     @property
     def all_limits(self) -> list[Limit]:
@@ -66,6 +66,17 @@ def _shared_schemes(output: Output) -> set[tuple[object, object]]:
 
 def _has_quantized_head(output: Output) -> bool:
     return bool(output.declared.head)
+
+
+def _deepseek_v4_aliases(module: str) -> list[str]:
+    """Its releases have the names of DeepSeek's own code, and each engine changes some of those."""
+    if not module.startswith("layers."):
+        return []
+    in_vllm = "model." + module.replace(".shared_experts.w2", ".shared_experts.down_proj")
+    in_sglang = in_vllm
+    for old, new in {".attn.": ".self_attn.", ".ffn.": ".mlp.", ".w1": ".gate_proj", ".w3": ".up_proj"}.items():
+        in_sglang = in_sglang.replace(old, new)
+    return [in_vllm, in_sglang, re.sub(r"(?<=self_attn\.)(wq_a|wkv)$", "wqkv_a", in_sglang)]
 
 
 _FUSED_SHARED = "it runs the shared expert as one more routed expert, so the two must have one scheme"
@@ -106,8 +117,10 @@ FAMILIES = {
                 "(compressor.(wkv|wgate)|indexer.weights_proj)",
                 (VLLM, SGLANG),
                 "it builds the compressors and the indexer's weights_proj only as floats",
-            )
+            ),
+            FloatLinears("attn.(wq_a|wkv)", (SGLANG,), "it joins wq_a and wkv only as floats or FP8"),
         ],
+        aliases=_deepseek_v4_aliases,
     ),
     "glm4_moe": Family(
         limits=[
@@ -129,7 +142,8 @@ FAMILIES = {
                 "it reads gpt-oss's experts only as symmetric integers in compressed-tensors",
                 lambda o: o.expert_schemes and not o.has_fused_experts,
                 silent=True,
-            )
+            ),
+            Limit((SGLANG,), "it reads gpt-oss only as floats or in its own MXFP4", lambda o: True, silent=True),
         ],
         has_fused_experts=True,
         stacks_expert_adapters=True,

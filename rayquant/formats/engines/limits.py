@@ -83,12 +83,13 @@ LIMITS = (
     ),
     Limit(
         (SGLANG,),
-        "it skips quantized experts that have biases, as gpt-oss's do",
-        lambda o: o.expert_schemes and o.expert_biases,
+        "its integer experts must have a gate, and Nemotron-H's have none",
+        lambda o: len(o.expert_names) < 3 and any(scheme.is_integer for scheme in o.expert_schemes),
         silent=True,
     ),
+    Limit((TRANSFORMERS,), "it does not know the model type kimi_k2", lambda o: o.model_type == "kimi_k2"),
     Limit(
-        (GPTQMODEL,),
+        (SGLANG, GPTQMODEL),
         "it does not read quantized experts that have biases",
         lambda o: o.expert_schemes and o.expert_biases,
     ),

@@ -10,13 +10,13 @@ from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.output.report import encode_report
 from rayquant.pipeline.output.weight_files import WrittenWeights
 from rayquant.pipeline.source import Source
-from rayquant.pipeline.state.file_names import REPORT_FILE, SPARE_CARD_FILE
+from rayquant.pipeline.state.file_names import LOGPROBS_FILE, REPORT_FILE, SPARE_CARD_FILE
 from rayquant.reporting.card import CARD_FILE, SOURCE_CARD_FILE, is_our_card, model_card
 from rayquant.reporting.origin import Origin
 from rayquant.reporting.page import PAGE_FILE, report_page
 from rayquant.reporting.subject import Subject
 
-DOCUMENT_FILES = (REPORT_FILE, PAGE_FILE, SPARE_CARD_FILE, SOURCE_CARD_FILE)
+DOCUMENT_FILES = (REPORT_FILE, PAGE_FILE, LOGPROBS_FILE, SPARE_CARD_FILE, SOURCE_CARD_FILE)
 """The names that must be free. README.md need not be."""
 
 

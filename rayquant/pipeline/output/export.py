@@ -20,7 +20,7 @@ from rayquant.pipeline.output.verification import cautions_about, check_weights
 from rayquant.pipeline.output.version_1 import EXPORT_MARK
 from rayquant.pipeline.planning.model_info import module_of, named_for
 from rayquant.pipeline.source import Source
-from rayquant.pipeline.state.file_names import JOB_FILE, RECORD_FILE, counts_as_empty
+from rayquant.pipeline.state.file_names import JOB_FILE, LOGPROBS_FILE, RECORD_FILE, counts_as_empty
 from rayquant.pipeline.state.lease import Lease
 from rayquant.settings import ExportSettings
 from rayquant.storage import Folder
@@ -52,6 +52,8 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
             weights = writer.finish(adapter_entries)
         source_check.result()
         files = weights.descriptions | documents(out, source, weights, base_model, output, job)
+        if source.folder.has(LOGPROBS_FILE):
+            files[LOGPROBS_FILE] = source.folder.read(LOGPROBS_FILE)
         finish_output(out, source, files, output_config(source.config, config, output))
     all_cautions = (*source.cautions(), *cautions, *cautions_about(folder))
     return Exported(str(folder), settings.format, weights.total_bytes, all_cautions)

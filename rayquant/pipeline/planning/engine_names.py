@@ -12,8 +12,7 @@ def spellings(scope: Scope, module: str) -> list[str]:
     names = scope.facts.spellings(module)
     # SGLang builds some wrappers' text model under no prefix, and so does AutoModelForCausalLM.
     names += [_WRAPPED.sub(lambda match: "model." if match[1] else "", name) for name in names]
-    for pattern, replacement in scope.family.renames:
-        names += [re.sub(pattern, replacement, name) for name in names]
+    names += scope.family.aliases(module)
     twin = scope.draft_name(module)
     if twin and twin not in scope.candidates:
         names.append(twin)

@@ -9,6 +9,7 @@ from rayquant.storage import final_name
 JOB_FILE = "rayquant.json"
 RECORD_FILE = "rayquant-files.json"
 REPORT_FILE = "rayquant-report.parquet"
+LOGPROBS_FILE = "rayquant-logprobs.json"
 SPARE_CARD_FILE = "rayquant-card.md"
 """The model card, if README.md is somebody else's."""
 PROGRESS_FILE = "rayquant-progress.json"

@@ -81,8 +81,16 @@ def faults(quantized: nn.Module, dense: nn.Module) -> Iterator[str]:
             yield f"{name} is missing"
         elif any(map(_is_unwritten, parts.values())):
             yield f"{name} is not written"
-        elif not _is_close(_decoded(name, stored, weight.shape), weight):
+        elif not _holds(name, stored, weight):
             yield f"{name} holds other values"
+
+
+def _holds(name: str, stored: dict[str, Tensor], weight: Tensor) -> bool:
+    try:
+        return _is_close(_decoded(name, stored, weight.shape), weight)
+    # The packed tensors do not fit the weight's shape.
+    except (RuntimeError, IndexError):
+        return False
 
 
 def _spellings(name: str) -> list[str]:
@@ -94,6 +102,8 @@ def _spellings(name: str) -> list[str]:
 def _is_close(found: Tensor, wanted: Tensor) -> bool:
     if found.shape != wanted.shape:
         return False
+    if torch.equal(found, wanted):
+        return True
     errors = (found.float() - wanted.float()).norm(dim=-1)
     return bool((errors <= TOLERANCE * wanted.float().norm(dim=-1)).all())
 

@@ -36,7 +36,7 @@ def run_one(function: Callable[[dict], dict], trial: dict) -> None:
 def main() -> None:
     trials = json.loads(Path(sys.argv[2]).read_text())
     module = importlib.import_module(sys.argv[1])
-    module.prepare({trial["architecture"] for trial in trials})
+    module.prepare({trial["architecture"] for trial in trials if "architecture" in trial})
     gc.freeze()
     for trial in trials:
         child = multiprocessing.get_context("fork").Process(target=run_one, args=(module.run, trial))

@@ -5,8 +5,8 @@ import os
 import stand_in_gpu
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_INT4_W4A8": "0"}
-# Only images pass through it, and PyPI's build needs CUDA.
-stand_in_gpu.empty_libraries("torchvision")
+# Only images and n-gram drafts pass through these. PyPI's torchvision needs CUDA.
+stand_in_gpu.empty_libraries("torchvision", "numba")
 
 import plain_kernels
 import vllm.v1.engine.core

@@ -1,0 +1,21 @@
+"""The engines' own parsers, on the command lines of a model card."""
+
+import argparse
+
+
+def prepare(architectures: set[str]) -> None:
+    pass
+
+
+def run(trial: dict) -> dict:
+    if trial["program"] == "vllm serve":
+        from vllm.entrypoints.cli.serve import make_arg_parser
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        return {"ranks": make_arg_parser(FlexibleArgumentParser()).parse_args(trial["arguments"]).tensor_parallel_size}
+
+    from sglang_loader import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return {"ranks": parser.parse_args(trial["arguments"]).tp_size}
