@@ -75,7 +75,7 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
 
 
 def try_loader(subject: Family, done: Done) -> dict[str, str]:
-    is_warned = bool(engines.verdicts(done.planner.layout.for_engines)["transformers"])
+    is_warned = bool(engines.first_obstacles(done.planner.output_spec.for_engines)["transformers"])
     if subject.transformers_loads(subject.folder / "awq"):
         return {"loader": "loads, though plan warns" if is_warned else "loads"}
     return {"loader": "no, as plan says" if is_warned else "NO, unannounced"}

@@ -112,7 +112,7 @@ def test_the_card_replaces_the_sources_and_keeps_its_licence(done):
     assert front == {"license": "other", "license_name": "ours", "tags": ["rayquant", "gptq"]}
     assert (root / "out" / "README.source.md").read_text() == SOURCE_CARD
     assert code[0] == "vllm serve OUT --enable-lora --lora-modules eora=OUT/adapter --max-lora-rank 8\n"
-    assert job.summary.weight_bytes == job.planner.layout.output_bytes
+    assert job.summary.weight_bytes == job.planner.output_spec.tensors.total_bytes
 
 
 @pytest.mark.parametrize("card", [b"", b"---\n: [\n---\n", b"---\n- a list\n---\n", b"\xff\xfe"])

@@ -154,7 +154,7 @@ def test_the_job_eval_and_the_loaded_model_agree(sources, tmp_path, family, sett
     assert done.summary.report.scores.kl == pytest.approx(scores.kl, rel=1e-4)
     assert kl_of(sources / family, model) == pytest.approx(scores.kl, rel=0.03)
     assert scores.kl < 0.02
-    assert done.planner.layout.output_bytes == sum(
+    assert done.planner.output_spec.tensors.total_bytes == sum(
         tensor.nbytes for file in tmp_path.rglob("*.safetensors") for tensor in load_file(file).values()
     )
     linears = {name: one for name, one in model.named_modules() if isinstance(one, PackedLinear)}

@@ -91,7 +91,10 @@ def test_an_engine_that_agrees_passes_and_is_stopped(out, server_record, tmp_pat
     [
         ({"engine_args": "--offset 0.3"}, r"off by 0\.300 on average"),
         ({"engine_args": "--offset nan"}, "off by nan"),
-        ({"engine_args": "--fail weights_proj"}, r"did not load the checkpoint \(KeyError: 'weights_proj'\); see .*log"),
+        (
+            {"engine_args": "--fail weights_proj"},
+            r"did not load the checkpoint \(KeyError: 'weights_proj'\); see .*log",
+        ),
         ({"engine_args": "'open"}, "No closing quotation"),
         ({"timeout": 0.001}, "was not up after"),
         ({"vllm": "no-such-python"}, "no-such-python is not a program"),

@@ -28,7 +28,7 @@ class _RowsInTurn(Folder):
     rows: int
     row_bytes: int
 
-    def read_into(self, name: str, offset: int, buffer: Any) -> None:  # type: ignore[override]
+    def read_into(self, name: str, offset: int, buffer: Any) -> None:
         stored = np.empty((self.rows // 2, 2, self.row_bytes), np.uint8)
         super().read_into(name, self.start, stored.reshape(-1))
         wanted = np.frombuffer(buffer, np.uint8)

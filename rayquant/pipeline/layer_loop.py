@@ -17,7 +17,7 @@ from rayquant.pipeline.dispatch import Dispatcher, supervised
 from rayquant.pipeline.layer_steps import LayerSteps, stamped
 from rayquant.pipeline.monitoring.stage_clock import StageClock
 from rayquant.pipeline.planning.job_rows import JobRows
-from rayquant.pipeline.planning.output_spec import Conversion
+from rayquant.pipeline.planning.output_tensors import Conversion
 from rayquant.pipeline.planning.partition import cut_lanes, cut_shards, save_interval
 from rayquant.pipeline.state.work_directory import Commit, Save, WorkDirectory, save_folder
 from rayquant.pipeline.streams import Streams

@@ -159,7 +159,7 @@ class Job:
     def _run_and_assemble(self, pool: Pool, plan: Plan, out: OutputFolder) -> WrittenWeights:
         with WeightFileWriter(out) as writer:
             file_bytes = self.settings.shard_size * 10**6
-            assembler = Assembler(self.planner.layout, self.source, self.work.folder, writer, file_bytes)
+            assembler = Assembler(self.planner.output_spec, self.source, self.work.folder, writer, file_bytes)
             for layer, commit in enumerate(self._commits):
                 assembler.add(layer, commit)
             self._run_layers(pool, plan, self.layers, assembler.add)
@@ -169,7 +169,7 @@ class Job:
     def _run_layers(self, pool: Pool, plan: Plan, end: int, assemble: OnCommit | None = None) -> None:
         """Commit the layers before `end`. The tensors outside the layers are converted only to `assemble` them."""
         commits = self._commits
-        conversions = self.planner.layout.conversions
+        conversions = self.planner.output_spec.tensors.conversions
         on_commit: OnCommit = assemble or (lambda layer, commit: None)
         loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit, self._clock)
 
@@ -189,16 +189,16 @@ class Job:
         drive(pool, run, lambda: len(commits))
 
     def _write_other_files(self, out: OutputFolder, weights: WrittenWeights) -> None:
-        layout = self.planner.layout
+        spec = self.planner.output_spec
         data = self.planner.data
         hub_id = self.source.hub_id
         report = report_of(self._commits, self._clock.take(), self._outer_commits)
         origin = Origin.of(self.settings, hub_id, data.lengths, data.sampled_tokens, data.check_origin)
-        output = layout.for_engines if self.settings.rounding else None
+        output = spec.for_engines if self.settings.rounding else None
         files = weights.descriptions | documents(out, self.source, weights, hub_id, output, (report, origin))
         files |= logprobs_file(data.public_checks(self.work.samples()), self._commits[-1].logprobs)
-        is_untied = bool(layout.scope.end_schemes)
-        config = output_config(self.source.config, layout.final_config(report.records), output, is_untied)
+        is_untied = bool(spec.modules.end_schemes)
+        config = output_config(self.source.config, spec.final_config(report.records), output, is_untied)
         self._out_lease.confirm()
         finish_output(out, self.source, files, config, also_recorded=[JOB_FILE])
 

@@ -83,7 +83,7 @@ class Case:
     def plan(self, work: Path) -> Planned:
         """Raises rayquant's refusal, if there is one."""
         planner = Planner(parse(Settings, _COMMON | self.settings), Source.open(self.source(work), download=False))
-        output = planner.layout.for_engines
+        output = planner.output_spec.for_engines
         config = output_config(planner.source.config, planner.quantization_config, output)
         return Planned(output, hashlib.sha256(config).hexdigest()[:12])
 

@@ -1,6 +1,6 @@
 """What vLLM, SGLang, transformers and GPTQModel need of a checkpoint, and what is known to load in them."""
 
-from rayquant.formats.engines.limits import LIMITS, obstacles, tensor_parallel_sizes, verdicts
+from rayquant.formats.engines.limits import LIMITS, first_obstacles, obstacles, tensor_parallel_sizes
 from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output, Shape
 from rayquant.formats.engines.results import engine_verdicts
 
@@ -15,7 +15,7 @@ __all__ = [
     "Output",
     "Shape",
     "engine_verdicts",
+    "first_obstacles",
     "obstacles",
     "tensor_parallel_sizes",
-    "verdicts",
 ]

@@ -20,15 +20,13 @@ class FloatLinears(NamedTuple):
     """A regular expression for the end of their names."""
     engines: tuple[str, ...]
     reason: str
-    formats: str = ""
-    """A regular expression for the start of the names of the formats that it holds for."""
 
-    def matches(self, module: str, format_name: str) -> bool:
-        return bool(re.match(self.formats, format_name) and re.search(rf"\.{self.pattern}$", module))
+    def matches(self, module: str) -> bool:
+        return bool(re.search(rf"\.{self.pattern}$", module))
 
     def limit(self) -> Limit:
         def applies(output: Output) -> bool:
-            return any(self.matches(name, output.format) for name in (*output.declared.linears, *output.declared.fp8))
+            return any(self.matches(name) for name in (*output.declared.linears, *output.declared.fp8))
 
         remedy = f"put the rule {{match: 're:.*{self.pattern}', keep: float}} first"
         return Limit(self.engines, self.reason, applies, silent=True, remedy=remedy)

@@ -204,7 +204,7 @@ def _applying(output: Output) -> list[Limit]:
     return [limit for limit in (*family_of(output.family).all_limits, *LIMITS) if limit.applies(output)]
 
 
-def verdicts(output: Output) -> dict[str, Limit | None]:
+def first_obstacles(output: Output) -> dict[str, Limit | None]:
     """For each engine, the first reason why it will not load the output. None promises nothing."""
     return {engine: next(iter(limits), None) for engine, limits in obstacles(output).items()}
 
@@ -227,7 +227,7 @@ def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], head
 
     `split` holds each width that is cut over the ranks, and the group or block that must not be cut.
     """
-    split, needs_tiles = list(split), not verdicts(output)[SGLANG]
+    split, needs_tiles = list(split), not first_obstacles(output)[SGLANG]
     return [
         size
         for size in TENSOR_PARALLEL_SIZES

@@ -8,7 +8,7 @@ from rayquant.formats import adapter
 from rayquant.formats.containers.safetensors import Entry
 from rayquant.pipeline.output import expert_fusion, weight_files
 from rayquant.pipeline.planning.model_info import module_of
-from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.work_directory import Commit
 from rayquant.storage import Folder
@@ -21,20 +21,20 @@ class Assembler:
     """Writes each weight file as soon as all that it holds is committed."""
 
     def __init__(
-        self, layout: Layout, source: Source, work: Folder, writer: weight_files.WeightFileWriter, file_bytes: int
+        self, spec: OutputSpec, source: Source, work: Folder, writer: weight_files.WeightFileWriter, file_bytes: int
     ) -> None:
-        self.layout = layout
+        self.output_spec = spec
         self.source = source
         self.work = work
         self.writer = writer
-        files = expert_fusion.modules_by_file(layout, file_bytes)
+        files = expert_fusion.modules_by_file(spec, file_bytes)
         writer.out.begin(weight_files=files)
         self._waiting = {name: (modules, self._layers_needed(modules)) for name, modules in files.items()}
         self._modules: dict[str, dict[str, Entry]] = {}
         self._adapter: dict[str, Entry] = {}
         self._committed: set[int | None] = set()
         self._parts = BlockReader()
-        self._add(layout.passed)
+        self._add(spec.tensors.passed)
 
     def add(self, layer: int | None, commit: Commit) -> None:
         """Also raises what has gone wrong with any file so far."""
@@ -45,7 +45,7 @@ class Assembler:
         for name, (modules, needed) in list(self._waiting.items()):
             if needed <= self._committed:
                 del self._waiting[name]
-                self.writer.start(name, expert_fusion.fused(self.layout, self._take(modules)))
+                self.writer.start(name, expert_fusion.fused(self.output_spec, self._take(modules)))
         self.writer.raise_failure()
 
     def finish(self) -> weight_files.WrittenWeights:
@@ -56,8 +56,8 @@ class Assembler:
         return self.writer.finish(self._adapter)
 
     def _layers_needed(self, modules: Sequence[str]) -> set[int | None]:
-        layers = set(map(self.layout.facts.layer_of, modules))
-        return layers if None in self.layout.conversions else layers - {None}
+        layers = set(map(self.output_spec.facts.layer_of, modules))
+        return layers if None in self.output_spec.tensors.conversions else layers - {None}
 
     def _add(self, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
@@ -70,7 +70,7 @@ class Assembler:
         entries: dict[str, Entry] = {}
         for module in modules:
             held = self._modules.pop(module, {})
-            if module in self.layout.scope.quantized and not held.keys() - {f"{module}.bias"}:
+            if module in self.output_spec.modules.quantized and not held.keys() - {f"{module}.bias"}:
                 raise RayquantError(f"{self.work} holds no result for {module}; remove it and run again.")
             entries |= sorted(held.items())
         return {key: self._copied(key, entry) for key, entry in entries.items()}

@@ -31,17 +31,23 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
     if not source.quantization:
         raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
     source, facts = named_for(settings.format, source)
+    output = None
+    quantization = None
+    cautions = list(source.cautions())
+    adapter_entries = {}
     if settings.format == "dense":
-        tensors, config, cautions, output = dense_tensors(facts), None, [], None
+        tensors = dense_tensors(facts)
     else:
         repacking = Repacking(facts, settings.format, settings.engine)
-        tensors, config, cautions = repacking.tensors(), repacking.config, repacking.layout.engine_cautions()
-        output = repacking.layout.for_engines
+        tensors = repacking.tensors()
+        output = repacking.output_spec.for_engines
+        quantization = repacking.output_spec.quantization_config
+        cautions += repacking.output_spec.engine_cautions()
+        adapter_entries = {key: entry for key, entry in source.entries.items() if is_adapters(key)}
     # No weight changes, so the figures of the job that made the codes still hold.
-    job = (read_report(source.folder), origin) if (origin := read_origin(source.folder)) else None
+    origin = read_origin(source.folder)
+    job = (read_report(source.folder), origin) if origin else None
     base_model = origin.base_model if origin else hub_id
-    kept = () if settings.format == "dense" else filter(is_adapters, source.entries)
-    adapter_entries = {key: source.entries[key] for key in kept}
 
     with _held(folder, source, bool(adapter_entries)) as out, source.files.unchanged(), ThreadPoolExecutor(1) as thread:
         # Or else damaged weights would get sound hashes.
@@ -54,9 +60,8 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
         files = weights.descriptions | documents(out, source, weights, base_model, output, job)
         if source.folder.has(LOGPROBS_FILE):
             files[LOGPROBS_FILE] = source.folder.read(LOGPROBS_FILE)
-        finish_output(out, source, files, output_config(source.config, config, output))
-    all_cautions = (*source.cautions(), *cautions, *cautions_about(folder))
-    return Exported(str(folder), settings.format, weights.total_bytes, all_cautions)
+        finish_output(out, source, files, output_config(source.config, quantization, output))
+    return Exported(str(folder), settings.format, weights.total_bytes, (*cautions, *cautions_about(folder)))
 
 
 def _check_folder(folder: Folder) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats.checkpoint import spec_of
+from rayquant.formats.checkpoint import Checkpoint, spec_of
 from rayquant.formats.engines.targets import check_targets
 from rayquant.formats.registry import FORMATS, blank_tensors, format_of
 from rayquant.kernels.quantizers.scheme import Scheme
@@ -18,8 +18,8 @@ from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output.export_dense import decoded_tensor
 from rayquant.pipeline.output.weight_files import LazyTensor, as_bytes, copied
 from rayquant.pipeline.planning.model_info import ModelFacts, module_of
-from rayquant.pipeline.planning.module_table import StoredScope
-from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.planning.output_spec import OutputSpec
+from rayquant.pipeline.planning.table_from_checkpoint import table_from_checkpoint
 from rayquant.settings import Settings, parse
 
 _CPU = torch.device("cpu")
@@ -30,44 +30,41 @@ class Repacking:
     """Making one reads every scale and zero point but no code, so that a refusal comes before anything is written."""
 
     def __init__(self, facts: ModelFacts, name: str, engines: Sequence[str] = ()) -> None:
-        self.checkpoint, self.name, self.format = facts.checkpoint, name, FORMATS[name]
+        self.checkpoint = facts.checkpoint
+        self.name = name
+        self.format = FORMATS[name]
         self.scale_dtype = self.format.scale_dtype(facts.dtype)
-        for key, weight in self.checkpoint.weights.items():
-            if weight.encoding not in ("plain", "integers"):
-                raise RayquantError(f"{key} holds FP8 or FP4 values, which only the dense format can take unchanged.")
-        config = self.checkpoint.quantization or {}
-        if config.get("kv_cache_scheme") or any(
-            g.get("input_activations") for g in config.get("config_groups", {}).values()
-        ):
-            raise RayquantError("The checkpoint also quantizes activations, which an export would no longer declare.")
-        modules = [module_of(key) for key, weight in self.checkpoint.weights.items() if weight.encoding == "integers"]
-        if not modules:
-            raise RayquantError("The checkpoint holds no quantized linear, so there is nothing to convert.")
+        modules = _packed_modules(self.checkpoint)
         with ThreadPoolExecutor(_READERS) as threads:
-            self.schemes = self._with_symmetry(dict(zip(modules, threads.map(self._stored, modules), strict=True)))
-        self.layout = Layout(StoredScope(parse(Settings, {"format": name, "engine": engines}), facts, self.schemes))
-        check_targets(engines, self.layout.for_engines)
-        self.config, self._latest = self.layout.quantization_config, threading.local()
+            stored = dict(zip(modules, threads.map(self._stored, modules), strict=True))
+        self.schemes = self._with_symmetry(stored)
+        settings = parse(Settings, {"format": name, "engine": engines})
+        self.output_spec = OutputSpec(table_from_checkpoint(settings, facts, self.schemes))
+        check_targets(engines, self.output_spec.for_engines)
+        self._latest = threading.local()
 
     def tensors(self) -> dict[str, LazyTensor]:
-        tensors = {key: copied(key, entry, is_checked=True) for key, entry in self.layout.passed.items()}
+        table = self.output_spec.modules
+        tensors = {key: copied(key, entry, is_checked=True) for key, entry in self.output_spec.tensors.passed.items()}
         blanks = cache(partial(blank_tensors, self.format))
         for module, scheme in self.schemes.items():
-            if module in self.layout.scope.kept:
-                tensors[f"{module}.weight"] = decoded_tensor(self.layout.facts, f"{module}.weight")
+            if module in table.kept:
+                tensors[f"{module}.weight"] = decoded_tensor(table.facts, f"{module}.weight")
                 continue
-            candidate = self.layout.scope.candidates[module]
-            for leaf, blank in blanks(candidate.rows, candidate.columns, scheme).items():
+            linear = table.candidates[module]
+            for leaf, blank in blanks(linear.rows, linear.columns, scheme).items():
                 spec = spec_of(blank.dtype, blank.shape)
                 tensors[f"{module}.{leaf}"] = LazyTensor(spec, partial(self._chunks, module, leaf))
-        return expert_fusion.fused(self.layout, tensors)
+        return expert_fusion.fused(self.output_spec, tensors)
 
     def _stored(self, module: str) -> tuple[Scheme, bool]:
         """The scheme that the config declares, and whether the zero points are in fact symmetric."""
         config = self.checkpoint.quantization or {}
-        reader, weight = format_of(config), self.checkpoint.read_packed(module, _CPU, codes=False)
-        assert reader
-        scheme, columns = reader.scheme_of(module, config), weight.codes.shape[1]
+        codec = format_of(config)
+        assert codec
+        scheme = codec.scheme_of(module, config)
+        weight = self.checkpoint.read_packed(module, _CPU, codes=False)
+        columns = weight.codes.shape[1]
         if weight.column_groups is not None:
             raise RayquantError(
                 f"The groups of {module} are in activation order, which only the dense format can take."
@@ -75,8 +72,9 @@ class Repacking:
         if weight.rotation or scheme.int8_inputs:
             raise RayquantError(f"{module} rotates or rounds its activations, which {self.name} would not do.")
         is_centred = bool((weight.zeros == scheme.middle).all())
-        fits = weight.scales.shape[1] * scheme.group_width(columns) == columns and (is_centred or not scheme.symmetric)
-        if not fits or reader.bits_of(self.checkpoint.weights[f"{module}.weight"].values.shape, columns) != scheme.bits:
+        has_its_groups = weight.scales.shape[1] * scheme.group_width(columns) == columns
+        stored_bits = codec.bits_of(self.checkpoint.weights[f"{module}.weight"].values.shape, columns)
+        if not has_its_groups or stored_bits != scheme.bits or (scheme.symmetric and not is_centred):
             raise RayquantError(f"The tensors of {module} do not fit the {scheme} that the config declares.")
         if not torch.equal(weight.scales.to(getattr(torch, self.scale_dtype)).double(), weight.scales.double()):
             raise RayquantError(
@@ -97,10 +95,25 @@ class Repacking:
     def _chunks(self, module: str, leaf: str) -> list[object]:
         """A linear's tensors follow each other in their file, so each writer keeps the last that it converted."""
         if getattr(self._latest, "module", None) != module:
-            self._latest.tensors, self._latest.module = self._converted(module), module
+            self._latest.tensors = self._converted(module)
+            self._latest.module = module
         return [as_bytes(self._latest.tensors[leaf])]
 
     def _converted(self, module: str) -> dict[str, Tensor]:
         weight = self.checkpoint.read_packed(module, _CPU)
         scales = weight.scales.to(getattr(torch, self.scale_dtype))
         return self.format.encode(replace(weight, scales=scales), self.schemes[module])
+
+
+def _packed_modules(checkpoint: Checkpoint) -> list[str]:
+    for key, weight in checkpoint.weights.items():
+        if weight.encoding not in ("plain", "integers"):
+            raise RayquantError(f"{key} holds FP8 or FP4 values, which only the dense format can take unchanged.")
+    config = checkpoint.quantization or {}
+    groups = config.get("config_groups", {}).values()
+    if config.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):
+        raise RayquantError("The checkpoint also quantizes activations, which an export would no longer declare.")
+    modules = [module_of(key) for key, weight in checkpoint.weights.items() if weight.encoding == "integers"]
+    if not modules:
+        raise RayquantError("The checkpoint holds no quantized linear, so there is nothing to convert.")
+    return modules

@@ -1,19 +1,35 @@
 """The names by which the engines look for a module in an output's config."""
 
 import re
+from collections.abc import Container
 
-from rayquant.pipeline.planning.module_table import Scope
+from rayquant.formats.engines.families import Family, family_of
+from rayquant.pipeline.planning.model_info import ModelFacts
 
 _WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.|^language_model\.")
+_IN_LAYER = re.compile(r".*?\.\d+\.(?P<name>.+)")
 
 
-def spellings(scope: Scope, module: str) -> list[str]:
-    """Its name on disk first."""
-    names = scope.facts.spellings(module)
+def model_family(facts: ModelFacts) -> Family:
+    return family_of(facts.namer.skeleton.text_config.model_type)
+
+
+def draft_name(facts: ModelFacts, module: str) -> str | None:
+    """What SGLang calls a module of the layer for multi-token prediction. None for any other module."""
+    draft_layer = model_family(facts).draft_layer
+    is_extra = any(module.startswith(f"{root}.") for root in facts.extra_roots)
+    if draft_layer and is_extra and (in_layer := _IN_LAYER.fullmatch(module)):
+        return f"{draft_layer}.{in_layer['name']}"
+    return None
+
+
+def spellings(facts: ModelFacts, module: str, taken: Container[str]) -> list[str]:
+    """Its name on disk first. `taken` has the names of the real linears, which a draft's module must not claim."""
+    names = facts.spellings(module)
     # SGLang builds some wrappers' text model under no prefix, and so does AutoModelForCausalLM.
     names += [_WRAPPED.sub(lambda match: "model." if match[1] else "", name) for name in names]
-    names += scope.family.aliases(module)
-    twin = scope.draft_name(module)
-    if twin and twin not in scope.candidates:
-        names.append(twin)
+    names += model_family(facts).aliases(module)
+    in_draft = draft_name(facts, module)
+    if in_draft and in_draft not in taken:
+        names.append(in_draft)
     return list(dict.fromkeys(names))

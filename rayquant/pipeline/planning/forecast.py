@@ -28,12 +28,12 @@ _ROUNDING_COPIES = 4
 
 
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
-    plan, layout = planner.plan(cluster), planner.layout
+    plan, spec = planner.plan(cluster), planner.output_spec
     needs, shares = _footprint(planner, plan, cluster), tuple(_shares(planner))
-    size = layout.output_bytes
-    packed = sum(layout.module_bytes[module] for module in planner.scope.quantized)
+    size = spec.tensors.total_bytes
+    packed = sum(spec.tensors.module_bytes[module] for module in planner.modules.quantized)
     quantized = sum(
-        planner.scope.candidates[m].rows * planner.scope.candidates[m].columns for m in planner.scope.quantized
+        planner.modules.candidates[m].rows * planner.modules.candidates[m].columns for m in planner.modules.quantized
     )
     return Forecast(
         headline=planner.headline(cluster),
@@ -50,8 +50,8 @@ def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folde
         spill_bytes=_spill_bytes(needs, cluster),
         work_directory_bytes=_work_bytes(planner, needs),
         shortfalls=tuple(shortfalls(planner, plan, cluster, out, work)),
-        engines={name: limit and limit.reason for name, limit in engines.verdicts(layout.for_engines).items()},
-        verdicts=engines.engine_verdicts(layout.for_engines if planner.settings.rounding else None),
+        engines={name: limit and limit.reason for name, limit in engines.first_obstacles(spec.for_engines).items()},
+        verdicts=engines.engine_verdicts(spec.for_engines if planner.settings.rounding else None),
         tensor_parallel_sizes=tuple(planner.tensor_parallel_sizes()),
         cautions=tuple(planner.cautions()),
         copied_files=tuple(planner.source.files.side_files.sizes),
@@ -82,7 +82,7 @@ def _disk_needs(
     planner: Planner, needs: Footprint, cluster: Cluster, out: Folder | None, work: Folder | None
 ) -> Iterator[DiskNeed]:
     if out:
-        yield DiskNeed(out, planner.layout.output_bytes, "")
+        yield DiskNeed(out, planner.output_spec.tensors.total_bytes, "")
     if work:
         yield DiskNeed(work, _work_bytes(planner, needs), "give another --work-dir")
     # The disks of somebody else's cluster cannot be seen from here.
@@ -100,7 +100,7 @@ def _spill_bytes(needs: Footprint, cluster: Cluster) -> int:
 def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
     facts = planner.facts
     outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
-    outer *= _ROUNDING_COPIES if planner.scope.end_schemes else 1
+    outer *= _ROUNDING_COPIES if planner.modules.end_schemes else 1
     samples = planner.data.to_sample and not (planner.data.shortfall or planner.data.is_sampled)
     workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
     return Footprint.of(
@@ -120,22 +120,26 @@ def _score_bytes(planner: Planner, plan: Plan) -> int:
 
 
 def _work_bytes(planner: Planner, needs: Footprint) -> int:
-    layout = planner.layout
+    spec = planner.output_spec
     saves = min(_SAVES, len(planner.facts.layers) - 1)
-    return layout.output_bytes - sum(entry.nbytes for entry in layout.passed.values()) + saves * needs.save_bytes
+    return (
+        spec.tensors.total_bytes
+        - sum(entry.nbytes for entry in spec.tensors.passed.values())
+        + saves * needs.save_bytes
+    )
 
 
 def _shares(planner: Planner) -> Iterator[Share]:
     """Modules that differ only in their numbers are counted together."""
-    scope, layout = planner.scope, planner.layout
+    modules, spec = planner.modules, planner.output_spec
     weights: Counter[str] = Counter()
     for key, weight in planner.facts.checkpoint.weights.items():
         weights[module_of(key)] += math.prod(weight.shape)
     totals: dict[tuple[str, str], list[int]] = {}
-    for module, size in layout.module_bytes.items():
-        fate, count = "FP8, as it is" if module in layout.declaration.fp8 else "float", weights[module]
-        if treatment := scope.quantized.get(module):
-            candidate = scope.candidates[module]
+    for module, size in spec.tensors.module_bytes.items():
+        fate, count = "FP8, as it is" if module in spec.declaration.fp8 else "float", weights[module]
+        if treatment := modules.quantized.get(module):
+            candidate = modules.candidates[module]
             fate, count = f"{treatment.method}, {treatment.scheme}", candidate.rows * candidate.columns
         root = planner.facts.extra_layers.get(module)
         name = f"{root}.*" if root else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)

@@ -18,11 +18,14 @@ from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.config import load_config
 from rayquant.models.hf.meta_model import Skeleton
 from rayquant.pipeline.planning.model_info import ModelFacts, module_of, named_for, within_layer
-from rayquant.pipeline.planning.module_table import DEFAULT_GROUP_SIZES, GroupMisfit, Scope
-from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.planning.module_table import ModuleTable
+from rayquant.pipeline.planning.output_spec import OutputSpec
+from rayquant.pipeline.planning.table_checks import DEFAULT_GROUP_SIZES, GroupMisfit
+from rayquant.pipeline.planning.table_from_rules import table_from_rules
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
 
+_MARLIN_TILE_WIDTHS = (64, 128)
 _WIDTH_KEYS = (
     "intermediate_size",
     "moe_intermediate_size",
@@ -33,33 +36,33 @@ _WIDTH_KEYS = (
 )
 
 
-def fitted(settings: Settings, source: Source) -> tuple[Source, Scope]:
+def fitted(settings: Settings, source: Source) -> tuple[Source, ModuleTable]:
     """The source as it is, or widened as little as lets a group size fit and, if none is asked for, SGLang load it."""
     source, facts = named_for(settings.format, source)
     if settings.tensor_parallel == 1:
-        return source, Scope(settings, facts)
+        return source, table_from_rules(settings, facts)
 
-    def in_slices_of(size: int) -> tuple[Source, Scope]:
+    def in_slices_of(size: int) -> tuple[Source, ModuleTable]:
         unit = settings.tensor_parallel * math.lcm(size, *(rule.group_size or 1 for rule in settings.all_rules))
-        used = {candidate.columns for candidate in facts.candidates().values() if candidate.splits_columns}
+        used = {linear.columns for linear in facts.candidates().values() if linear.splits_columns}
         widths = {key: width + -width % unit for key, width in widths_of(source.config).items() if width in used}
         wider = widened(source, facts, widths)
-        return wider, Scope(settings, facts if wider is source else ModelFacts.of(wider))
+        return wider, table_from_rules(settings, facts if wider is source else ModelFacts.of(wider))
 
     try:
-        least = source, Scope(settings, facts)
+        narrowest, table = source, table_from_rules(settings, facts)
     except GroupMisfit:
-        least = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
+        narrowest, table = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
     # vLLM pads by itself.
     is_for_vllm_alone = "vllm" in settings.engine and "sglang" not in settings.engine
-    if settings.group_size or is_for_vllm_alone or not only_misses_tiles(Layout(least[1]).for_engines):
-        return least
+    if settings.group_size or is_for_vllm_alone or not only_misses_tiles(OutputSpec(table).for_engines):
+        return narrowest, table
     # A model that cannot be widened still serves in vLLM.
     with suppress(RayquantError):
-        for tiled in map(in_slices_of, (64, 128)):
-            if suits_sglangs_kernels(Layout(tiled[1]).for_engines):
-                return tiled
-    return least
+        for wider, wider_table in map(in_slices_of, _MARLIN_TILE_WIDTHS):
+            if suits_sglangs_kernels(OutputSpec(wider_table).for_engines):
+                return wider, wider_table
+    return narrowest, table
 
 
 def widths_of(config: Mapping[str, Any]) -> dict[str, int]:
@@ -70,13 +73,13 @@ def widths_of(config: Mapping[str, Any]) -> dict[str, int]:
 def widened(source: Source, facts: ModelFacts, widths: Mapping[str, int]) -> Source:
     """The same object if none of `widths` is above the source's own."""
     before = widths_of(source.config)
-    if not (widths := {key: width for key, width in widths.items() if width > before.get(key, width)}):
+    widths = {key: width for key, width in widths.items() if width > before.get(key, width)}
+    if not widths:
         return source
     nested = source.config.get("text_config")
     config = source.config | ({"text_config": nested | widths} if nested else widths)
-    skeleton = Skeleton(
-        load_config(source.folder, config, source.trusted), facts.namer.skeleton.dtype, torch.device("cpu")
-    )
+    wide_config = load_config(source.folder, config, source.trusted)
+    skeleton = Skeleton(wide_config, facts.namer.skeleton.dtype, torch.device("cpu"))
     growths = [(before[key], width) for key, width in widths.items()]
     weights = facts.checkpoint.weights
     # By kind, so that the layers which transformers ignores are widened like the others.
@@ -93,29 +96,46 @@ def widened(source: Source, facts: ModelFacts, widths: Mapping[str, int]) -> Sou
 def _paddings(
     facts: ModelFacts, layer: int, wide: Any, growths: list[tuple[int, int]]
 ) -> Iterator[tuple[str, Padding]]:
-    names, experts, narrow = facts.names.layers[layer], facts.layers[layer].experts, facts.namer.skeleton.layers[layer]
-    before, after = narrow.state_dict(), wide.state_dict()
+    """By key on disk. `wide` is the layer at its new widths, and `growths` has each old width with its new one."""
+    names = facts.names.layers[layer]
+    experts = facts.layers[layer].experts
+    narrow = facts.namer.skeleton.layers[layer]
+    before = narrow.state_dict()
+    after = wide.state_dict()
 
     def padding_of(name: str, is_interleaved: bool = False) -> Iterator[Padding]:
         """An axis that is several widths long, such as a fused gate and up's, is padded in each of them."""
-        old, new = before[name].shape, after[name].shape
-        for axis in (axis for axis in range(-len(old), 0) if old[axis] != new[axis]):
-            fitting = [old[axis] // a for a, b in growths if old[axis] % a == 0 and old[axis] * b == new[axis] * a]
+        old = before[name].shape
+        new = after[name].shape
+        for axis in range(-len(old), 0):
+            if old[axis] == new[axis]:
+                continue
+            blocks = [
+                old[axis] // width
+                for width, wider in growths
+                if old[axis] % width == 0 and old[axis] * wider == new[axis] * width
+            ]
             is_linear = len(old) > 1 or name.endswith("bias")
-            if not (fitting and is_linear) or name in names.converted or names.keys.get(name) in names.input_major:
+            is_rearranged = name in names.converted or names.keys.get(name) in names.input_major
+            if not blocks or not is_linear or is_rearranged:
                 raise RayquantError(f"No group size fits each rank, and {name} cannot be widened with zeros.")
-            yield Padding(axis, 1 if is_interleaved else min(fitting), new[axis])
+            yield Padding(axis, 1 if is_interleaved else min(blocks), new[axis])
 
     for name, key in names.keys.items():
         yield from ((key, padding) for padding in padding_of(name))
-    if not (experts and names.experts and (wider := find_experts(wide))) or wider.width == experts.width:
+    wide_experts = find_experts(wide)
+    if not (experts and names.experts and wide_experts) or wide_experts.width == experts.width:
         return
+
     is_interleaved = not narrow.get_submodule(experts.module).is_concatenated
     for name, key in names.experts.stacks.items():
         for padding in padding_of(f"{experts.module}.{name}", is_interleaved):
+            # Transposing swaps the axes -1 and -2.
             yield key, padding._replace(axis=-3 - padding.axis) if name in names.experts.transposed else padding
-    *firsts, down = (names.experts.module(0, projection) for projection in names.experts.projections)
-    axes = {f"{down}.weight": -1} | {
-        f"{m}.{leaf}": axis for m in firsts for leaf, axis in (("weight", -2), ("bias", -1))
-    }
-    yield from ((key, Padding(axis, 1, wider.width)) for key, axis in axes.items() if key in facts.checkpoint.weights)
+    *gate_and_up, down = (names.experts.module(0, projection) for projection in names.experts.projections)
+    axes = {f"{down}.weight": -1}
+    for module in gate_and_up:
+        axes |= {f"{module}.weight": -2, f"{module}.bias": -1}
+    for key, axis in axes.items():
+        if key in facts.checkpoint.weights:
+            yield key, Padding(axis, 1, wide_experts.width)

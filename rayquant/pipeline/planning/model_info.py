@@ -144,7 +144,7 @@ class ModelFacts:
     def spellings(self, module: str) -> list[str]:
         """Its name on disk, and any other that it has in a loader's memory."""
         numbered = _NUMBERED_LAYER.match(module)
-        if numbered and numbered[1] in self._extra_roots:
+        if numbered and numbered[1] in self.extra_roots:
             return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
         name, as_is = self.namer.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
@@ -173,7 +173,7 @@ class ModelFacts:
         return found
 
     @cached_property
-    def _extra_roots(self) -> set[str]:
+    def extra_roots(self) -> set[str]:
         return set(self.extra_layers.values())
 
     @cached_property

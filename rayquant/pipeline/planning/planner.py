@@ -9,11 +9,11 @@ from rayquant.blueprint import Cluster, Plan, Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
 from rayquant.models.hf.config import attention_heads
-from rayquant.pipeline.planning import family_limits, mlp_padding
+from rayquant.pipeline.planning import mlp_padding, output_checks
 from rayquant.pipeline.planning.earlier_run import EarlierRun
 from rayquant.pipeline.planning.job_data import JobData
 from rayquant.pipeline.planning.model_info import with_dtype, with_own_names
-from rayquant.pipeline.planning.output_spec import Layout
+from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.planning.partition import compute_dtype, memory_budget, plan_execution
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
@@ -26,11 +26,11 @@ class Planner:
         """`data` is for a second planner of the same job, since rows in memory may be readable only once."""
         earlier = earlier or EarlierRun()
         source = with_dtype(with_own_names(source), earlier.model_dtype)
-        self.source, self.scope = mlp_padding.fitted(settings, source)
-        self.settings, self.facts = settings, self.scope.facts
-        self.layout = Layout(self.scope)
-        self.quantization_config = self.layout.quantization_config
-        family_limits.check_expert_coverage(self.layout)
+        self.source, self.modules = mlp_padding.fitted(settings, source)
+        self.settings, self.facts = settings, self.modules.facts
+        self.output_spec = OutputSpec(self.modules)
+        self.quantization_config = self.output_spec.quantization_config
+        output_checks.check_output(self.output_spec)
         self.data = data or JobData.read(settings, source, self.facts, earlier)
         self.heads = attention_heads(self.facts.namer.skeleton.model.config)
         if (self.heads or 0) % settings.tensor_parallel:
@@ -53,32 +53,34 @@ class Planner:
             max_expert_tokens=settings.max_expert_tokens,
             rounding=settings.rounding,
             seed=settings.seed,
-            treatments=self.scope.treatments,
-            ends={end.name: scheme for end, scheme in self.scope.end_schemes.items() if settings.rounding},
+            treatments=self.modules.treatments,
+            ends={end.name: scheme for end, scheme in self.modules.end_schemes.items() if settings.rounding},
             starved_experts=settings.starved_experts,
             calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
             adapter_rank=settings.adapter_rank,
         )
         execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
-        return Plan(recipe, execution, facts.dtype, self.scope.layers, facts.names, self.quantization_config)
+        return Plan(recipe, execution, facts.dtype, self.modules.layers, facts.names, self.quantization_config)
 
     def layer_weights(self) -> list[int]:
         """How many weights each layer has to quantize."""
         counts: Counter[int | None] = Counter()
-        for candidate in map(self.scope.candidates.__getitem__, self.scope.quantized):
+        for candidate in map(self.modules.candidates.__getitem__, self.modules.quantized):
             counts[candidate.layer] += candidate.rows * candidate.columns
         return [counts[layer] for layer in range(len(self.facts.layers))]
 
     def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
         """Those that serve the output, or would with this `group_size`."""
-        scope, declared = self.scope, self.layout.declaration
-        units = {module: group_size or treatment.scheme.group_size for module, treatment in scope.quantized.items()}
+        modules, declared = self.modules, self.output_spec.declaration
+        units = {module: group_size or treatment.scheme.group_size for module, treatment in modules.quantized.items()}
         units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
-        split = {(scope.candidates[m].columns, unit) for m, unit in units.items() if scope.candidates[m].splits_columns}
-        return engines.tensor_parallel_sizes(self.layout.for_engines, split, self.heads)
+        split = {
+            (modules.candidates[m].columns, unit) for m, unit in units.items() if modules.candidates[m].splits_columns
+        }
+        return engines.tensor_parallel_sizes(self.output_spec.for_engines, split, self.heads)
 
     def headline(self, cluster: Cluster) -> str:
-        data, schemes = self.data, self.layout.declaration.schemes
+        data, schemes = self.data, self.output_spec.declaration.schemes
         sampled = f", {data.sampled_tokens:,} of them self-sampled" if data.sampled_tokens else ""
         rows = f" on {len(data.lengths):,} rows ({sum(data.lengths):,} tokens{sampled})" if data.lengths else ""
         return (
@@ -99,10 +101,10 @@ class Planner:
             yield f"To fit each rank, MLPs are widened with zero channels: {widths}."
         if not self.settings.rounding:
             return
-        yield from self.layout.engine_cautions()
+        yield from self.output_spec.engine_cautions()
         if self.settings.adapter_rank:
             yield "The adapter goes to the folder adapter. Engines apply it only when they are told to."
-        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (32, 64) if g < self.scope.scheme.group_size)
+        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (32, 64) if g < self.modules.scheme.group_size)
         largest_groups = {ranks[-1]: g for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes}
         if better := [f"{g} would allow {ranks}" for ranks, g in sorted(largest_groups.items())]:
             served = ", ".join(map(str, sizes))

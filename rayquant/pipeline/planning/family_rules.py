@@ -1,0 +1,47 @@
+"""Applying a family's declaration, for the engines that the output is made for."""
+
+from collections.abc import Mapping
+
+from rayquant.formats.engines import SGLANG
+from rayquant.formats.engines.families import SHARED_EXPERTS
+from rayquant.formats.engines.targets import targets
+from rayquant.pipeline.planning.engine_names import draft_name, model_family
+from rayquant.pipeline.planning.model_info import Candidate, ModelFacts
+from rayquant.settings import Settings
+from rayquant.settings.rules import Rule
+
+
+def must_stay_float(settings: Settings, facts: ModelFacts, module: str) -> bool:
+    return any(
+        floats.matches(module) and set(floats.engines) & set(targets(settings.engine))
+        for floats in model_family(facts).floats
+    )
+
+
+def with_family_rules(
+    settings: Settings, facts: ModelFacts, linears: Mapping[str, Candidate], rules: Mapping[str, Rule]
+) -> dict[str, Rule]:
+    """The family's needs come before a preset, and after the user's own rules."""
+    ties_shared_expert = model_family(facts).always_fuses_shared and SGLANG in targets(settings.engine)
+    routed_rules = {linear.experts: rules[module] for module, linear in linears.items() if linear.experts}
+    result = dict(rules)
+    for module, rule in rules.items():
+        if linears[module].experts or rule in settings.rules:
+            continue
+        if ties_shared_expert and (shared := SHARED_EXPERTS.fullmatch(module)):
+            result[module] = routed_rules.get(f"{shared['block']}.experts", rule)
+        elif must_stay_float(settings, facts, module):
+            is_kept_as_floats = rule.keep and facts.checkpoint.weights[f"{module}.weight"].encoding == "plain"
+            result[module] = rule if is_kept_as_floats else Rule(match=module, keep="float")
+    return result
+
+
+def draft_twins(settings: Settings, facts: ModelFacts) -> dict[str, tuple[Candidate, str]]:
+    """Where SGLang gives the draft a real layer's name, the config cannot tell the two apart.
+
+    Returns each of the draft's linears, with the name of the real one that it must be treated like.
+    """
+    if SGLANG not in targets(settings.engine) or facts.layer_of(model_family(facts).draft_layer) is None:
+        return {}
+    linears = facts.candidates(extra_layers=True)
+    return {module: (linear, twin) for module, linear in linears.items() if (twin := draft_name(facts, module))}

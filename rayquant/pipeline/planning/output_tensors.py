@@ -1,0 +1,130 @@
+"""An output's tensors and their sizes, worked out from headers before any weight is read."""
+
+import math
+from collections import Counter
+from functools import cache, cached_property
+
+import torch
+
+from rayquant.blueprint import Treatment
+from rayquant.errors import RayquantError
+from rayquant.formats.containers.safetensors import Entry
+from rayquant.formats.registry import FORMATS, blank_tensors
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.pipeline.planning.model_info import module_of
+from rayquant.pipeline.planning.module_table import ModuleTable
+from rayquant.pipeline.planning.stale_scales import stale_scales
+
+Conversion = dict[str, Treatment | None]
+"""The keys that one task decodes, and how it quantizes them, if it does."""
+_CONVERSION_WEIGHTS = 1 << 28
+
+
+class OutputTensors:
+    """Every weight of the source is quantized, passed through as it is stored, or decoded. Stale scales go."""
+
+    def __init__(self, modules: ModuleTable) -> None:
+        self.modules = modules
+        self.facts = modules.facts
+        self.settings = modules.settings
+        self.passed: dict[str, Entry] = {}
+        self.decoded: list[str] = []
+        self.fp8_blocks: dict[str, tuple[int, int]] = {}
+        """The modules that keep the source's FP8 bytes, with the shape of their blocks."""
+        self._value_bytes: int = getattr(torch, self.facts.dtype).itemsize
+
+        # If the embedding or the head is quantized, both are stored, although the source may tie them.
+        self._origins = {f"{end.module}.weight": end.key for end in self.facts.ends if modules.end_schemes}
+        stored = self.facts.checkpoint.weights
+        self.weights = {**stored, **{key: stored[origin] for key, origin in self._origins.items()}}
+        for key in stale_scales(self.facts):
+            del self.weights[key]
+        self._quantized_stacks = {
+            key: names.experts
+            for layer, names in enumerate(self.facts.names.layers)
+            if names.experts and modules.quantizes_experts(layer)
+            for key in names.experts.stacks.values()
+        }
+        for key, weight in self.weights.items():
+            if key in self._quantized_stacks or (key.endswith(".weight") and module_of(key) in modules.quantized):
+                continue
+            if weight.encoding == "plain" and not weight.padding:
+                self.passed[key] = weight.values
+            elif modules.kept.get(module_of(key)) == "source":
+                self._keep_fp8(module_of(key))
+            else:
+                self.decoded.append(key)
+
+    @cached_property
+    def conversions(self) -> dict[int | None, list[Conversion]]:
+        """By layer, in pieces of bounded size."""
+        wanted: Conversion = dict.fromkeys(self.decoded)
+        for module, treatment in self.modules.quantized.items():
+            if self.modules.candidates[module].layer is None:
+                wanted[f"{module}.weight"] = treatment
+        tasks: dict[int | None, list[Conversion]] = {}
+        room: Counter[int | None] = Counter()
+        for key, own in wanted.items():
+            layer = self.facts.layer_of(module_of(key))
+            size = self._values(key)
+            if size > room[layer] or layer not in tasks:
+                tasks.setdefault(layer, []).append({})
+                room[layer] = _CONVERSION_WEIGHTS
+            tasks[layer][-1][key] = own
+            room[layer] -= size
+        return tasks
+
+    @cached_property
+    def module_bytes(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for key, entry in self.passed.items():
+            sizes[module_of(key)] += entry.nbytes
+        for key in self.decoded:
+            sizes[module_of(key)] += self._value_bytes * self._values(key)
+        packed_bytes = cache(self._packed_bytes)
+        with_stacked_biases = {names.prefix for key, names in self._quantized_stacks.items() if key.endswith("bias")}
+        for module, treatment in self.modules.quantized.items():
+            linear = self.modules.candidates[module]
+            sizes[module] += packed_bytes(linear.rows, linear.columns, treatment.scheme)
+            if linear.experts in with_stacked_biases:
+                sizes[module] += self._value_bytes * linear.rows
+        return sizes
+
+    @cached_property
+    def total_bytes(self) -> int:
+        """With the adapter."""
+        linears = (self.modules.candidates[module] for module in self.modules.quantized)
+        adapter_width = sum(linear.rows + linear.columns for linear in linears if linear.layer is not None)
+        return self.module_bytes.total() + self._value_bytes * self.settings.adapter_rank * adapter_width
+
+    def _values(self, key: str) -> int:
+        return math.prod(self.facts.checkpoint.shape(self._origins.get(key, key)))
+
+    def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:
+        if not self.settings.rounding:
+            return self._value_bytes * rows * columns
+        tensors = blank_tensors(FORMATS[self.settings.format], rows, columns, scheme)
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    def _keep_fp8(self, module: str) -> None:
+        if reason := self._why_not_kept(module):
+            raise RayquantError(f"{module} cannot be kept as it is, since {reason}.")
+        weight = self.weights[f"{module}.weight"]
+        self.fp8_blocks[module] = weight.block
+        self.passed[f"{module}.weight"] = weight.values
+        self.passed[f"{module}.weight_scale"] = weight.pieces["scales"]
+
+    def _why_not_kept(self, module: str) -> str | None:
+        weight = self.weights[f"{module}.weight"]
+        if weight.padding:
+            return "it has to be widened; keep it float"
+        scales = weight.pieces.get("scales")
+        is_fp8_blocks = weight.values.dtype == "F8_E4M3" and scales and scales.item_bytes > 1 and min(weight.block) > 1
+        has_other_blocks = next(iter(self.fp8_blocks.values()), weight.block) != weight.block
+        if not is_fp8_blocks or has_other_blocks or not self.settings.rounding:
+            return "only FP8 with float block scales can"
+        if self.modules.candidates[module].experts:
+            return "it is a routed expert; keep it float"
+        if weight.shape[1] % weight.block[1]:
+            return "its columns do not fill whole FP8 blocks"
+        return None

@@ -1,0 +1,118 @@
+"""A table of modules from a recipe's rules. Whatever the rules, the format or the engines cannot do is refused."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+from rayquant.blueprint import Treatment
+from rayquant.errors import RayquantError
+from rayquant.formats.registry import FORMATS
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.methods.registry import METHODS, method_of
+from rayquant.pipeline.planning.family_rules import draft_twins, with_family_rules
+from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
+from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
+from rayquant.pipeline.planning.table_checks import check_fused, check_shapes, fitting_group_size
+from rayquant.settings import FP8_FORMAT, Settings
+from rayquant.settings.rules import Rule, check_matching_time
+
+_GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
+# The methods that a job has the statistics for, by what its own method calibrates on. Any Hessian serves gptq.
+_SUPPLIES = {"nothing": {"rtn"}, "quantized": {"rtn", "gptq"}, "source": {"rtn", "gptq", "awq"}}
+
+
+def table_from_rules(settings: Settings, facts: ModelFacts) -> ModuleTable:
+    linears = facts.candidates(extra_layers=settings.extra_layers == "rtn")
+    rules = with_family_rules(settings, facts, linears, _matched_rules(settings, linears))
+    for module, (linear, twin) in draft_twins(settings, facts).items():
+        if twin in rules:
+            linears[module] = linear
+            rules[module] = rules[twin]
+    if all(rule.keep for rule in rules.values()):
+        raise RayquantError("The rules leave nothing to quantize.")
+    ends = set()
+    for end, rule in _end_rules(settings, facts).items():
+        ends.add(end.module)
+        linears[end.module] = facts.end_candidate(end)
+        rules[end.module] = rule
+
+    ungrouped = {module: linears[module] for module, rule in rules.items() if not (rule.keep or rule.group_size)}
+    scheme = _job_scheme(settings, facts, fitting_group_size(settings.group_size, ungrouped, settings.tensor_parallel))
+    treatment_of = cache(partial(_treatment, settings, scheme))
+    rows = {}
+    for module, rule in rules.items():
+        linear = linears[module]
+        # vLLM has no W4A8 kernel for routed experts.
+        is_weight_only = module in ends or (bool(linear.experts) and settings.format != "qqq")
+        rows[module] = ModuleRow(linear, rule.keep or treatment_of(rule, linear.layer is not None, is_weight_only))
+
+    table = ModuleTable(settings, facts, rows, scheme, has_adapter=bool(settings.adapter_rank))
+    check_shapes(table)
+    check_fused(table, "The rules treat")
+    return table
+
+
+def _job_scheme(settings: Settings, facts: ModelFacts, group_size: int) -> Scheme:
+    return Scheme(
+        settings.bits,
+        group_size,
+        symmetric=not settings.asymmetric,
+        scale_dtype=FORMATS[settings.format].scale_dtype(facts.dtype),
+        grid=_GRID_OF_FORMAT.get(settings.format, "integer"),
+        int8_inputs="qqq" in (settings.method, settings.format),
+        rotations=settings.krot if settings.format == "paroquant" else 0,
+    )
+
+
+def _treatment(settings: Settings, job: Scheme, rule: Rule, is_calibrated: bool, is_weight_only: bool) -> Treatment:
+    own = settings.model_dump(include=set(Rule.model_fields)) | rule.model_dump(exclude_none=True)
+    if own["method"] not in _SUPPLIES.get(method_of(settings).calibrates_on, METHODS):
+        raise RayquantError(
+            f"The rule for {rule.match} needs statistics that a {settings.method} job does not take; "
+            f"make {rule.method} the job's method, and give the other modules a rule."
+        )
+    symmetric = not own["asymmetric"]
+    scheme = replace(
+        job,
+        bits=own["bits"],
+        group_size=rule.group_size or job.group_size,
+        symmetric=symmetric,
+        int8_inputs=job.int8_inputs and own["bits"] == 4 and symmetric and not is_weight_only,
+    )
+    method = own["method"] if is_calibrated else "rtn"
+    trains = method == settings.method and (settings.train or method == "tuned")
+    return Treatment(method, scheme, own["clip"], own["weight_term"], trains)
+
+
+def _end_rules(settings: Settings, facts: ModelFacts) -> dict[End, Rule]:
+    embedding, head = facts.ends
+    rules = {}
+    if settings.embedding_bits:
+        if settings.format == FP8_FORMAT:
+            raise RayquantError("The embedding cannot be quantized in FP8.")
+        if any(layer.reads_embedding for layer in facts.layers):
+            raise RayquantError("The embedding cannot be quantized in a model whose layers read it too.")
+        # vLLM's lookup ignores zero points.
+        rules[embedding] = Rule(match=embedding.module, bits=settings.embedding_bits, asymmetric=False)
+    if settings.head_bits:
+        rules[head] = Rule(match=head.module, bits=settings.head_bits)
+    return rules
+
+
+def _matched_rules(settings: Settings, linears: Mapping[str, Candidate]) -> dict[str, Rule]:
+    """The first rule that matches each module. The user's own come before a preset's, and each must match some."""
+    check_matching_time(settings.rules, linears)
+    patterns = [(re.compile(rule.pattern), rule) for rule in (*settings.all_rules, Rule(match="*"))]
+    for pattern, rule in patterns[: len(settings.rules) + bool(settings.preset)]:
+        if not any(map(pattern.fullmatch, linears)):
+            subject = f"rule for {rule.match!r}" if rule in settings.rules else f"preset {settings.preset}"
+            raise RayquantError(f"The {subject} matches no linear; the nearest name is {_nearest(rule, linears)!r}.")
+    return {module: next(rule for pattern, rule in patterns if pattern.fullmatch(module)) for module in linears}
+
+
+def _nearest(rule: Rule, linears: Mapping[str, Candidate]) -> str:
+    kinds = {re.sub(r"\.\d+\.", ".*.", module) for module in linears}
+    leaves = {f"*.{kind.rpartition('.')[2]}" for kind in kinds}
+    return difflib.get_close_matches(rule.match, sorted([*kinds, *leaves]), n=1, cutoff=0)[0]
