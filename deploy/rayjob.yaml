@@ -1,5 +1,5 @@
-# Never run. A KubeRay job for DeepSeek-V3 on four nodes of eight GPUs. Set the image and the bucket, and put
-# HF_TOKEN, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and RAY_AUTH_TOKEN in the secret "rayquant".
+# Never run. A job for KubeRay 1.6 or later: DeepSeek-V3 on four nodes of eight GPUs. Set the image and the bucket, and
+# put HF_TOKEN, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION in the secret "rayquant".
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -12,15 +12,10 @@ spec:
   backoffLimit: 3
   activeDeadlineSeconds: 43200
   shutdownAfterJobFinishes: true
-  submitterPodTemplate:
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: submitter
-          image: rayquant
-          env: [{name: RAY_AUTH_MODE, value: token}]
-          envFrom: [{secretRef: {name: rayquant}}]
   rayClusterSpec:
+    # The operator makes the token, gives it to every pod and to the submitter, and sends it with its own status checks.
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
     headGroupSpec:
       # The driver runs here, so keep this pod off preemptible nodes.
       rayStartParams: {num-cpus: "0"}
@@ -29,7 +24,6 @@ spec:
           containers:
             - name: head
               image: rayquant
-              env: [{name: RAY_AUTH_MODE, value: token}]
               envFrom: [{secretRef: {name: rayquant}}]
               resources:
                 limits: {cpu: "8", memory: 32Gi}
@@ -46,10 +40,7 @@ spec:
             containers:
               - name: worker
                 image: rayquant
-                env:
-                  - {name: RAY_AUTH_MODE, value: token}
-                  - {name: TMPDIR, value: /scratch}
-                  - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: rayquant, key: RAY_AUTH_TOKEN}}}
+                env: [{name: TMPDIR, value: /scratch}]
                 resources:
                   limits: {cpu: "64", memory: 600Gi, nvidia.com/gpu: "8"}
                 volumeMounts:
