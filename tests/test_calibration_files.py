@@ -49,6 +49,7 @@ def test_every_format_may_be_compressed(tmp_path, codec):
         ("semicolons.csv", '"id, new";text\n1,5;3 4 5\n2;6\n'),
         ("titled.csv", "Report,\n\nid,text\n1,3 4 5\n2,6\n"),
         ("declared.csv", "sep=;\nid;text\n1;3 4 5\n2;6\n"),
+        ("spaced.csv", 'id, text\n1, "3 4\n5"\n2, 6\n'),
         ("pandas.csv", ",text\n0,3 4 5\n1,6\n"),
         ("mac.csv", 'text\r"3 4\r5"\r\r6\r'),
     ],

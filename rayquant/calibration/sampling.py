@@ -22,7 +22,7 @@ class Sampling:
     separator: str | None = None
     """Text between packed documents. By default the tokenizer's EOS token."""
     as_first_release: bool = False
-    """Render chats as the first release did, so that a job which it began finds the same rows."""
+    """Read CSV and render chats as the first release did, so that a job which it began finds the same rows."""
 
     def __post_init__(self) -> None:
         for name in ("samples", "tokens", "seq_len"):

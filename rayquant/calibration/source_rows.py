@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 
 import numpy as np
@@ -114,7 +114,10 @@ class SourceRows:
     def _records(self) -> Iterator[Record]:
         if isinstance(self._content, InMemory):
             return memory_records(self._content, self._column)
-        return (record for file in self._content for record in file_records(file, self._column, self._text_characters))
+        return chain.from_iterable(
+            file_records(file, self._column, self._text_characters, self.sampling.as_first_release)
+            for file in self._content
+        )
 
     def _rows_of(self, document: Encoded) -> Iterator[Row]:
         if document.was_text:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import io
 import json
 import os
 import sys
@@ -211,6 +212,9 @@ def _failures_as_sentences(if_interrupted: str) -> Iterator[None]:
 
 
 def main() -> None:
+    # A summary has signs such as ±, which must not fail a finished job in an ASCII locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -60,7 +60,7 @@ def check_matching_time(rules: Sequence[Rule], names: Collection[str]) -> None:
         )
 
 
-_ATTENTION = r"re:.*\.(self_attn|self_attention|attn|attention|linear_attn)\..*"
+_ATTENTION = r"re:.*\.((self_attn|self_attention|attn|attention|linear_attn)\..*|mixer\.[qkvo]_proj)"
 PRESETS = {
     "experts-only": (Rule(match="*.experts.*"), Rule(match="*", keep="float")),
     "attention-8bit": (Rule(match=_ATTENTION, bits=8, asymmetric=False),),

@@ -36,7 +36,8 @@ class _Lines:
         self.have_ended = True
 
 
-def csv_records(file: DataFile, column: str | None) -> Iterator[Record]:
+def csv_records(file: DataFile, column: str | None, keep_spaces: bool = False) -> Iterator[Record]:
+    """If the header has a space behind each delimiter, spaces there are no content, unless one is to `keep_spaces`."""
     # The module's one limit is for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with file.text() as text:
@@ -44,7 +45,9 @@ def csv_records(file: DataFile, column: str | None) -> Iterator[Record]:
         header_number, header = _header(file, lines, column)
         if not header:
             return
-        reader = csv.reader(chain([header], lines), delimiter=_delimiter(header))
+        delimiter = _delimiter(header)
+        is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+        reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced and not keep_spaces)
         names: list[str] = []
         # Rows are numbered as a spreadsheet shows them.
         for number, cells in zip(count(header_number), reader):

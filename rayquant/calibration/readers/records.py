@@ -14,7 +14,9 @@ from rayquant.calibration.sources import InMemory
 from rayquant.errors import RayquantError, first_line
 
 
-def file_records(file: DataFile, column: str | None, text_characters: int) -> Iterator[Record]:
+def file_records(
+    file: DataFile, column: str | None, text_characters: int, as_first_release: bool = False
+) -> Iterator[Record]:
     match file.kind.format:
         case "text":
             return iter([Record(file.name, file.read_text(text_characters))])
@@ -23,7 +25,7 @@ def file_records(file: DataFile, column: str | None, text_characters: int) -> It
         case "JSON Lines":
             return json_lines_records(file, column)
         case "CSV":
-            return csv_records(file, column)
+            return csv_records(file, column, keep_spaces=as_first_release)
         case "Parquet":
             return parquet_records(file, column)
         case "Arrow":
