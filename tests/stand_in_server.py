@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -13,10 +14,13 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--model-path")
 parser.add_argument("--offset", type=float, default=0)
 parser.add_argument("--fail")
+parser.add_argument("--hang", action="store_true")
 options, _ = parser.parse_known_args()
 Path(os.environ["SERVER_RECORD"]).write_text(json.dumps({"pid": os.getpid(), "arguments": sys.argv[1:]}))
 if options.fail:
     raise KeyError(options.fail)
+if options.hang:
+    signal.pause()
 stored = json.loads(Path(options.model_path or sys.argv[2], "rayquant-logprobs.json").read_text())
 
 

@@ -75,7 +75,7 @@ def test_a_rule_that_an_engine_would_load_wrongly_needs_that_engine_left_out(mod
     with pytest.raises(RayquantError, match=r"vLLM would load the result wrongly.*keep: float.*--engine rayquant"):
         rayquant.plan(models("glm_moe_dsa"), **settings)
     forecast = rayquant.plan(models("glm_moe_dsa"), engine="rayquant", **settings)
-    assert "Do not load the result with SGLang" in " ".join(forecast.cautions)
+    assert "Do not load the result with vLLM" in " ".join(forecast.cautions)
 
 
 def test_an_engine_that_is_asked_for_must_load_the_result(models):

@@ -96,7 +96,7 @@ def test_an_engine_that_agrees_passes_and_is_stopped(out, server_record, tmp_pat
             r"did not load the checkpoint \(KeyError: 'weights_proj'\); see .*log",
         ),
         ({"engine_args": "'open"}, "No closing quotation"),
-        ({"timeout": 0.001}, "was not up after"),
+        ({"engine_args": "--hang", "timeout": 0.1}, "was not up after"),
         ({"vllm": "no-such-python"}, "no-such-python is not a program"),
         ({"sglang": sys.executable}, "not both"),
         ({"vllm": None, "tolerance": 1}, "needs vllm or sglang"),
