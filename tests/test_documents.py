@@ -22,9 +22,9 @@ from rayquant.formats.engines import Output
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.source import Source
 from rayquant.reporting.card import model_card
-from rayquant.reporting.origin import Origin
+from rayquant.reporting.checkpoint_summary import CheckpointSummary
 from rayquant.reporting.page import report_page
-from rayquant.reporting.subject import Subject
+from rayquant.reporting.provenance import Provenance
 from rayquant.settings import ResultSettings, Settings, parse
 
 MARKUP = "</pre><script>alert(1)</script>\n```\n# | [a](b) <img src=x>"
@@ -63,13 +63,13 @@ def images_in(page, kind):
     return [base64.b64decode(data) for data in re.findall(rf'src="data:image/{kind};base64,([^"]+)"', page)]
 
 
-def subject_of(scheme, format="compressed-tensors", **others):
+def summary_of(scheme, format="compressed-tensors", **others):
     declared = Declaration(scheme, {"linear": scheme}, {}, [], [], [], (128, 128), [], [])
-    return Subject("lab/model", Output(format, declared), 10**9, **others)
+    return CheckpointSummary("lab/model", Output(format, declared), 10**9, **others)
 
 
-def origin_of(**settings):
-    return Origin.of(parse(Settings, settings), "lab/model", [8], 0, "not used for calibration")
+def provenance_of(**settings):
+    return Provenance.of(parse(Settings, settings), "lab/model", [8], 0, "not used for calibration")
 
 
 def test_the_recipe_that_is_shown_gives_the_same_settings(done, tmp_path):
@@ -86,9 +86,9 @@ def test_the_recipe_that_is_shown_gives_the_same_settings(done, tmp_path):
 @pytest.mark.parametrize("kl_error", [0.0012, None])
 def test_a_score_is_shown_only_with_its_standard_error(kl_error):
     scores = Scores(0.0345, 9.1, 9.0, 0.9, 4000, kl_error, rows=17)
-    job = Report((), (LayerCheck(0, 0.1, None),), scores), origin_of()
-    subject = subject_of(Scheme(4, 128, True))
-    for text in (report_page(subject, *job), model_card(subject, job, b"", False)):
+    job = Report((), (LayerCheck(0, 0.1, None),), scores), provenance_of()
+    checkpoint = summary_of(Scheme(4, 128, True))
+    for text in (report_page(checkpoint, *job), model_card(checkpoint, job, b"", False)):
         assert ("0.0345 ± 0.0012" in text) == ("0.0345" in text) == ("Held-out rows" in text) == bool(kl_error)
 
 
@@ -100,10 +100,10 @@ def test_nothing_private_is_in_the_output(done):
 
 def test_only_the_hub_is_named(models):
     assert Source.open(models("llama"), download=False).hub_id is None
-    origin = origin_of(calibration="hf://datasets/lab/chats:train", eval_text="s3://key:secret@bucket/a.txt")
-    assert yaml.safe_load(origin.recipe)["calibration"][0]["location"] == "hf://datasets/lab/chats"
-    assert "secret" not in repr(origin)
-    assert origin.data_flags == ("--eval-text DATA",)
+    provenance = provenance_of(calibration="hf://datasets/lab/chats:train", eval_text="s3://key:secret@bucket/a.txt")
+    assert yaml.safe_load(provenance.recipe)["calibration"][0]["location"] == "hf://datasets/lab/chats"
+    assert "secret" not in repr(provenance)
+    assert provenance.data_flags == ("--eval-text DATA",)
 
 
 def test_the_card_replaces_the_sources_and_keeps_its_licence(done):
@@ -117,7 +117,7 @@ def test_the_card_replaces_the_sources_and_keeps_its_licence(done):
 
 @pytest.mark.parametrize("card", [b"", b"---\n: [\n---\n", b"---\n- a list\n---\n", b"\xff\xfe"])
 def test_a_source_card_that_cannot_be_read_gives_no_licence(card):
-    front = parts_of(model_card(Subject("lab/model", None, 1), None, card, False))[0]
+    front = parts_of(model_card(CheckpointSummary("lab/model", None, 1), None, card, False))[0]
     assert front == {"base_model": "lab/model", "base_model_relation": "quantized", "tags": ["rayquant", "dense"]}
 
 
@@ -134,15 +134,17 @@ def test_an_export_describes_its_own_format(done, tmp_path):
 
 
 def test_only_engines_that_load_it_get_a_command():
-    def commands(subject, **settings):
-        return "".join(parts_of(model_card(subject, (Report((), (), None), origin_of(**settings)), b"", False))[2])
+    def commands(checkpoint, **settings):
+        return "".join(
+            parts_of(model_card(checkpoint, (Report((), (), None), provenance_of(**settings)), b"", False))[2]
+        )
 
-    low = commands(subject_of(Scheme(3, 128, True)), tensor_parallel=4)
+    low = commands(summary_of(Scheme(3, 128, True)), tensor_parallel=4)
     assert "vllm serve OUT --tensor-parallel-size 4\n" in low
     assert not re.search("sglang|GPTQModel", low)
-    w4a8 = commands(subject_of(Scheme(4, 128, True, int8_inputs=True)))
+    w4a8 = commands(summary_of(Scheme(4, 128, True, int8_inputs=True)))
     assert "VLLM_STRICT_QUANT_SCHEME=1 vllm serve OUT --linear-backend humming\n" in w4a8
-    own = commands(subject_of(Scheme(4, 128, True), "qqq", adapter_rank=40))
+    own = commands(summary_of(Scheme(4, 128, True), "qqq", adapter_rank=40))
     assert 'adapter=Lora(rank=40, path="OUT/adapter")' in own
     assert not re.search("vllm|sglang|transformers", own)
 
@@ -150,12 +152,12 @@ def test_only_engines_that_load_it_get_a_command():
 def test_names_from_a_checkpoint_stay_text():
     record = LinearRecord(0, f"model.layers.0.{MARKUP}", None, 0.1, 1, 1, MARKUP)
     records = (record, replace(record, module="other", error=float("nan")))
-    job, subject = (Report(records, (), None, {MARKUP: 1}), origin_of()), subject_of(Scheme(4, 128, True))
-    page = report_page(subject, *job)
+    job, checkpoint = (Report(records, (), None, {MARKUP: 1}), provenance_of()), summary_of(Scheme(4, 128, True))
+    page = report_page(checkpoint, *job)
     assert not re.search("<script|<img src=x", page)
     for chart in map(ElementTree.fromstring, images_in(page, r"svg\+xml")):
         assert "<script>" in "".join(chart.itertext())
-    _, tokens, _ = parts_of(model_card(subject, job, b"", False))
+    _, tokens, _ = parts_of(model_card(checkpoint, job, b"", False))
     inline = [child for token in tokens for child in token.children or ()]
     assert any(" ".join(MARKUP.split()) in child.content for child in inline)
     assert "html_inline" not in {child.type for child in inline}
@@ -168,7 +170,7 @@ def test_the_page_of_a_huge_model_is_small_and_has_every_expert():
         for expert, tokens in enumerate(row_of_tokens(layer))
     )
     checks = tuple(LayerCheck(layer, 0.1, 0.9) for layer in range(61))
-    page = report_page(subject_of(Scheme(4, 128, True)), Report(records, checks, None), origin_of())
+    page = report_page(summary_of(Scheme(4, 128, True)), Report(records, checks, None), provenance_of())
     assert len(page) < 200_000
     assert not re.search(r'(src|href)="(?!data:)', page)
     heat_map, no_tokens, _ = (png.Reader(bytes=image).read() for image in images_in(page, "png"))

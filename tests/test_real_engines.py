@@ -16,7 +16,7 @@ from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.reporting import serving
-from rayquant.reporting.subject import Subject
+from rayquant.reporting.checkpoint_summary import CheckpointSummary
 
 VENVS = Path(os.environ.get("RAYQUANT_ENGINES", "no-engines")).absolute()
 HARNESS = Path(__file__).parents[1] / "scripts" / "compatibility" / "check_engines.py"
@@ -58,8 +58,8 @@ def test_the_engines_parse_the_cards_commands(tmp_path, engine, program):
     trials = []
     for scheme in (Scheme(4, 128, True), Scheme(4, 128, True, int8_inputs=True)):
         output = Output("compressed-tensors", Declaration(scheme, {"linear": scheme}), family="qwen3_5_moe_text")
-        subject = Subject("lab/model", output, 10**9, adapter_rank=40, needs_remote_code=True)
-        commands = [usage.code for usage in serving.usages(subject, tensor_parallel=8) if program in usage.code]
+        checkpoint = CheckpointSummary("lab/model", output, 10**9, adapter_rank=40, needs_remote_code=True)
+        commands = [usage.code for usage in serving.usages(checkpoint, tensor_parallel=8) if program in usage.code]
         for command in commands:
             arguments = shlex.split(command.partition(program)[2])
             trials.append({"program": program, "arguments": arguments, "result": str(tmp_path / f"{len(trials)}.json")})

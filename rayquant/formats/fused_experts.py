@@ -15,7 +15,8 @@ from rayquant.formats.containers.safetensors import Entry
 from rayquant.storage import Folder
 
 LEAVES = ("weight_packed", "weight_scale", "bias")
-FIRST, LAST = "w13", "w2"
+FIRST = "w13"
+LAST = "w2"
 PROJECTIONS = {FIRST: ("gate_proj", "up_proj"), LAST: ("down_proj",)}
 _KEY = re.compile(rf"(?P<expert>.+\.experts\.\d+)\.(?P<fused>{FIRST}|{LAST})_(?P<leaf>{'|'.join(LEAVES)})")
 

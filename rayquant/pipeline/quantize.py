@@ -37,7 +37,7 @@ from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.file_names import JOB_FILE, PROGRESS_FILE
 from rayquant.pipeline.state.lease import Lease
 from rayquant.pipeline.state.work_directory import Commit
-from rayquant.reporting.origin import Origin
+from rayquant.reporting.provenance import Provenance
 
 OnCommit = Callable[[int | None, Commit], None]
 """Gets a layer's number, or None for the tensors outside the layers."""
@@ -193,9 +193,9 @@ class Job:
         data = self.planner.data
         hub_id = self.source.hub_id
         report = report_of(self._commits, self._clock.take(), self._outer_commits)
-        origin = Origin.of(self.settings, hub_id, data.lengths, data.sampled_tokens, data.check_origin)
+        provenance = Provenance.of(self.settings, hub_id, data.lengths, data.sampled_tokens, data.check_origin)
         output = spec.for_engines if self.settings.rounding else None
-        files = weights.descriptions | documents(out, self.source, weights, hub_id, output, (report, origin))
+        files = weights.descriptions | documents(out, self.source, weights, hub_id, output, (report, provenance))
         files |= logprobs_file(data.public_checks(self.work.samples()), self._commits[-1].logprobs)
         is_untied = bool(spec.modules.end_schemes)
         config = output_config(self.source.config, spec.final_config(report.records), output, is_untied)

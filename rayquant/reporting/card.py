@@ -8,10 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayquant.events import Report
 from rayquant.reporting import serving
-from rayquant.reporting.origin import Origin
-from rayquant.reporting.subject import Subject, job_facts, score_facts
+from rayquant.reporting.checkpoint_summary import CheckpointSummary, job_facts, score_facts
+from rayquant.reporting.provenance import Provenance
 
-CARD_FILE, SOURCE_CARD_FILE = "README.md", "README.source.md"
+CARD_FILE = "README.md"
+SOURCE_CARD_FILE = "README.source.md"
 _MARK = "<!-- This card was written by rayquant. -->"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
@@ -43,18 +44,20 @@ def is_our_card(card: bytes) -> bool:
     return _MARK.encode() in card
 
 
-def model_card(subject: Subject, job: tuple[Report, Origin] | None, source_card: bytes, links_source: bool) -> str:
+def model_card(
+    checkpoint: CheckpointSummary, job: tuple[Report, Provenance] | None, source_card: bytes, links_source: bool
+) -> str:
     metadata = _licence_of(source_card)
-    if subject.base_model:
-        metadata |= {"base_model": subject.base_model, "base_model_relation": "quantized"}
-    metadata["tags"] = ["rayquant", subject.format]
-    origin = job[1] if job else None
+    if checkpoint.base_model:
+        metadata |= {"base_model": checkpoint.base_model, "base_model_relation": "quantized"}
+    metadata["tags"] = ["rayquant", checkpoint.format]
+    provenance = job[1] if job else None
     body = _TEMPLATES.get_template("card.md.jinja").render(
-        subject=subject,
-        origin=origin,
-        facts=subject.facts() | (job_facts(*job) | score_facts(job[0]) if job else {}),
-        usages=serving.usages(subject, origin.tensor_parallel if origin else 1),
-        verdicts=serving.verdicts(subject),
+        checkpoint=checkpoint,
+        provenance=provenance,
+        facts=checkpoint.facts() | (job_facts(*job) | score_facts(job[0]) if job else {}),
+        usages=serving.usages(checkpoint, provenance.tensor_parallel if provenance else 1),
+        verdicts=serving.verdicts(checkpoint),
         source_card=SOURCE_CARD_FILE if links_source else None,
     )
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{_MARK}\n\n{body}"

@@ -44,7 +44,8 @@ def by_layer(series: Mapping[str, Mapping[int, float]], unit: str, width: int, a
 
 
 def by_stage(seconds: Mapping[str, float], width: int) -> str:
-    stages, total = sorted(seconds, key=seconds.__getitem__), sum(seconds.values()) or 1
+    stages = sorted(seconds, key=seconds.__getitem__)
+    total = sum(seconds.values()) or 1
     chart = pygal.HorizontalBar(
         **_look(width, height=90 + 24 * len(stages)),
         x_title="seconds",

@@ -12,7 +12,8 @@ import png
 
 _SHADES = 64
 _LIGHT_TO_DARK = np.array([(250, 246, 205), (120, 198, 180), (40, 120, 180), (16, 32, 84)])
-_NO_TOKENS, _NO_EXPERT = (214, 40, 57), (255, 255, 255)
+_NO_TOKENS = (214, 40, 57)
+_NO_EXPERT = (255, 255, 255)
 _PALETTE = [
     *(
         tuple(round(np.interp(place, range(len(channel)), channel)) for channel in _LIGHT_TO_DARK.T)
@@ -45,7 +46,8 @@ class HeatMap:
         def shade(count: int | None) -> int:
             if not count:
                 return _PALETTE.index(_NO_EXPERT if count is None else _NO_TOKENS)
-            return round((_SHADES - 1) * math.log(min(max(count, least), most) / least) / (math.log(most / least) or 1))
+            clamped = min(max(count, least), most)
+            return round((_SHADES - 1) * math.log(clamped / least) / (math.log(most / least) or 1))
 
         return cls(
             image=_image([[shade(layer.get(expert)) for expert in range(experts)] for layer in tokens.values()]),

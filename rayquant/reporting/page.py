@@ -7,29 +7,31 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayquant.events import Report
 from rayquant.reporting import charts
-from rayquant.reporting.grids import errors_by_module, tokens_by_expert
+from rayquant.reporting.checkpoint_summary import CheckpointSummary, job_facts, score_facts
+from rayquant.reporting.error_tables import errors_by_module, tokens_by_expert
 from rayquant.reporting.heat_map import HeatMap
-from rayquant.reporting.origin import Origin
-from rayquant.reporting.subject import Subject, job_facts, score_facts
+from rayquant.reporting.provenance import Provenance
 
 PAGE_FILE = "rayquant-report.html"
 _WIDTH = 1040
-_WORST_SHOWN, _FALLBACKS_SHOWN = 10, 100
+_WORST_SHOWN = 10
+_FALLBACKS_SHOWN = 100
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), undefined=StrictUndefined, autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 
 
-def report_page(subject: Subject, report: Report, origin: Origin) -> str:
-    errors, tokens = errors_by_module(report.records), tokens_by_expert(report.records)
+def report_page(checkpoint: CheckpointSummary, report: Report, provenance: Provenance) -> str:
+    errors = errors_by_module(report.records)
+    tokens = tokens_by_expert(report.records)
     drift = {check.layer: check.error for check in report.checks}
     routing = {check.layer: check.routing for check in report.checks if check.routing is not None}
     fallbacks = [record for record in report.records if record.fallback]
     drift_width = _WIDTH // 2 if routing else _WIDTH
     return _TEMPLATES.get_template("page.html.jinja").render(
-        subject=subject,
-        origin=origin,
-        facts=subject.facts() | job_facts(report, origin),
+        checkpoint=checkpoint,
+        provenance=provenance,
+        facts=checkpoint.facts() | job_facts(report, provenance),
         scores=score_facts(report),
         drift_chart=drift and charts.by_layer({"": drift}, "relative error", drift_width),
         routing_chart=routing and charts.by_layer({"": routing}, "routing agreement", drift_width, as_percent=True),

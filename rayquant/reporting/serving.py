@@ -7,7 +7,7 @@ from rayquant.events import Verdict
 from rayquant.formats import adapter
 from rayquant.formats.engines import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, engine_verdicts
 from rayquant.formats.engines.commands import ADAPTER_NAME, ServerArguments
-from rayquant.reporting.subject import Subject
+from rayquant.reporting.checkpoint_summary import CheckpointSummary
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,23 @@ class Usage:
     """What else to know if there is an adapter."""
 
 
-def verdicts(subject: Subject) -> dict[str, Verdict]:
-    found = engine_verdicts(subject.output)
-    return {engine: verdict for engine, verdict in found.items() if subject.output or engine != GPTQMODEL}
+def verdicts(checkpoint: CheckpointSummary) -> dict[str, Verdict]:
+    found = engine_verdicts(checkpoint.output)
+    return {engine: verdict for engine, verdict in found.items() if checkpoint.output or engine != GPTQMODEL}
 
 
-def usages(subject: Subject, tensor_parallel: int) -> list[Usage]:
+def usages(checkpoint: CheckpointSummary, tensor_parallel: int) -> list[Usage]:
     """For each engine that is not known to fail."""
-    family = subject.output.family if subject.output else ""
-    arguments = ServerArguments("OUT", family, tensor_parallel, subject.adapter_rank, subject.needs_remote_code)
-    every = [_vllm(subject, arguments), _sglang(arguments), _transformers(subject), _gptqmodel(subject)]
-    possible = {engine for engine, verdict in verdicts(subject).items() if verdict.status != "will not load"}
-    return [*(usage for usage in every if usage.engine in possible), _rayquant(subject)]
+    family = checkpoint.output.family if checkpoint.output else ""
+    arguments = ServerArguments("OUT", family, tensor_parallel, checkpoint.adapter_rank, checkpoint.needs_remote_code)
+    every = [_vllm(checkpoint, arguments), _sglang(arguments), _transformers(checkpoint), _gptqmodel(checkpoint)]
+    possible = {engine for engine, verdict in verdicts(checkpoint).items() if verdict.status != "will not load"}
+    return [*(usage for usage in every if usage.engine in possible), _rayquant(checkpoint)]
 
 
-def _vllm(subject: Subject, arguments: ServerArguments) -> Usage:
+def _vllm(checkpoint: CheckpointSummary, arguments: ServerArguments) -> Usage:
     command = shlex.join(["vllm", "serve", *arguments.for_vllm()])
-    if subject.output and subject.output.has_int8_inputs:
+    if checkpoint.output and checkpoint.output.has_int8_inputs:
         command = f"VLLM_STRICT_QUANT_SCHEME=1 {command} --linear-backend humming"
     return Usage(VLLM, "sh", command, f"Requests get the adapter only if they name {ADAPTER_NAME} as their model.")
 
@@ -45,26 +45,26 @@ def _sglang(arguments: ServerArguments) -> Usage:
     return Usage(SGLANG, "sh", command, f"Requests must name the adapter, {ADAPTER_NAME}.")
 
 
-def _rayquant(subject: Subject) -> Usage:
-    trust = " --trust-remote-code" if subject.needs_remote_code else ""
+def _rayquant(checkpoint: CheckpointSummary) -> Usage:
+    trust = " --trust-remote-code" if checkpoint.needs_remote_code else ""
     return Usage("rayquant", "sh", f'rayquant generate OUT "The capital of France is"{trust}')
 
 
-def _transformers(subject: Subject) -> Usage:
-    auto_class = "AutoModelForImageTextToText" if subject.is_multimodal else "AutoModelForCausalLM"
-    code = f"from transformers import {auto_class}\n\n{_call(subject, f'{auto_class}.from_pretrained')}"
+def _transformers(checkpoint: CheckpointSummary) -> Usage:
+    auto_class = "AutoModelForImageTextToText" if checkpoint.is_multimodal else "AutoModelForCausalLM"
+    code = f"from transformers import {auto_class}\n\n{_call(checkpoint, f'{auto_class}.from_pretrained')}"
     return Usage(TRANSFORMERS, "python", code, "This loads the weights without the adapter.")
 
 
-def _gptqmodel(subject: Subject) -> Usage:
+def _gptqmodel(checkpoint: CheckpointSummary) -> Usage:
     imports = "from gptqmodel import GPTQModel\n"
     arguments = []
-    if rank := subject.adapter_rank:
+    if rank := checkpoint.adapter_rank:
         imports += "from gptqmodel.adapter.adapter import Lora\n"
         arguments.append(f'adapter=Lora(rank={rank}, path="OUT/{adapter.FOLDER}")')
-    return Usage(GPTQMODEL, "python", f"{imports}\n{_call(subject, 'GPTQModel.load', *arguments)}")
+    return Usage(GPTQMODEL, "python", f"{imports}\n{_call(checkpoint, 'GPTQModel.load', *arguments)}")
 
 
-def _call(subject: Subject, function: str, *arguments: str) -> str:
-    trust = ["trust_remote_code=True"] if subject.needs_remote_code else []
+def _call(checkpoint: CheckpointSummary, function: str, *arguments: str) -> str:
+    trust = ["trust_remote_code=True"] if checkpoint.needs_remote_code else []
     return f"""model = {function}({", ".join(['"OUT"', *arguments, *trust])})"""

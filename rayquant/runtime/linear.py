@@ -25,7 +25,9 @@ class PackedLinear(nn.Module):
         rounds_inputs: bool = False,
     ) -> None:
         super().__init__()
-        self.packed, self.out_features, self.in_features = packed, packed.rows, packed.columns
+        self.packed = packed
+        self.out_features = packed.rows
+        self.in_features = packed.columns
         self.rounds_inputs = rounds_inputs
         # Empty, and there so that casting the model changes the dtype of `weight`.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=packed.words.device), persistent=False)
@@ -64,12 +66,14 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: PackedWeight, rows: slice) -> Tensor:
-        context.weight, context.rows = weight, rows
+        context.weight = weight
+        context.rows = rows
         return weight.product(inputs, rows).contiguous()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, first = context.weight, context.rows.start
+        weight = context.weight
+        first = context.rows.start
         total = gradient.new_zeros(len(gradient), weight.columns, dtype=torch.float32)
         for chunk in weight.chunks(context.rows):
             total += gradient[:, chunk.start - first : chunk.stop - first] @ weight.decoded(chunk, gradient.dtype)

@@ -27,7 +27,8 @@ from rayquant.runtime.weights import FloatWeight, PackedWeight, integer_weight
 def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> Any:
     """Fills `skeleton`, a tensor at a time."""
     structures = [LayerStructure((), find_experts(layer), ()) for layer in skeleton.layers]
-    names, loader = Namer(skeleton).match(checkpoint, structures, whole=True), _Loader(skeleton, checkpoint, adapters)
+    names = Namer(skeleton).match(checkpoint, structures, whole=True)
+    loader = _Loader(skeleton, checkpoint, adapters)
     keep_on_device(skeleton.embedding)
     skeleton.make_tower_buffers()
     for index, (structure, layer_names) in enumerate(zip(structures, names.layers, strict=True)):
@@ -39,19 +40,22 @@ def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, L
     loader.fill(skeleton.model, LayerNames(names.outer, None, names.converted), None)
     if type(head := skeleton.model.get_output_embeddings()) is nn.Linear:
         head.__class__ = FloatHead
-    for module in loader.unused:
-        raise RayquantError(f"The adapter is for {module}, which is not a linear of this model.")
+    if loader.unused:
+        raise RayquantError(f"The adapter is for {next(iter(loader.unused))}, which is not a linear of this model.")
     refuse_saving(skeleton.model)
     return skeleton.model.eval()
 
 
 class _Loader:
     def __init__(self, skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> None:
-        self.skeleton, self.checkpoint, self.unused = skeleton, checkpoint, dict(adapters)
+        self.skeleton = skeleton
+        self.checkpoint = checkpoint
+        self.unused = dict(adapters)
         self.reader = WeightReader(skeleton, skeleton.dtype)
 
     def fill(self, root: nn.Module, names: LayerNames, layer: int | None) -> None:
-        linears, parameters = dict(self._packed_linears(root, names)), dict[str, Any]()
+        linears = dict(self._packed_linears(root, names))
+        parameters: dict[str, Any] = {}
         for name, key in names.keys.items():
             owner, _, leaf = name.rpartition(".")
             if owner in linears and leaf == "weight":
@@ -61,19 +65,28 @@ class _Loader:
             else:
                 install(root, {name: self.reader.tensor(self.checkpoint, names, name, layer)})
                 parameters[key] = getattr(root.get_submodule(owner), leaf)
+        if self.unused or linears:
+            self._replace_linears(root, names, layer, linears)
+
+    def _replace_linears(
+        self, root: nn.Module, names: LayerNames, layer: int | None, linears: dict[str, PackedWeight]
+    ) -> None:
+        """A float linear's adapter is merged into its weight."""
         prefix = "" if layer is None else f"{self.skeleton.layers_name}.{layer}."
-        for name, module in root.named_modules() if self.unused or linears else ():
-            if isinstance(module, nn.Linear) and (key := names.keys.get(f"{name}.weight", "")):
-                adapter = self._adapter(
-                    key.removesuffix(".weight"), prefix + name, (module.out_features, module.in_features)
-                )
-                if name in linears:
-                    root.set_submodule(name, self._linear(key, linears[name], module.bias, adapter))
-                elif adapter:
-                    module.weight = nn.Parameter(module.weight + adapter.up @ adapter.down, requires_grad=False)
+        for name, module in root.named_modules():
+            key = names.keys.get(f"{name}.weight")
+            if not (key and isinstance(module, nn.Linear)):
+                continue
+            shape = (module.out_features, module.in_features)
+            adapter = self._adapter(key.removesuffix(".weight"), prefix + name, shape)
+            if name in linears:
+                root.set_submodule(name, self._linear(key, linears[name], module.bias, adapter))
+            elif adapter:
+                module.weight = nn.Parameter(module.weight + adapter.up @ adapter.down, requires_grad=False)
 
     def fill_experts(self, module: nn.Module, experts: Experts, layer_names: LayerNames, layer: int) -> None:
-        names, checkpoint = layer_names.experts, self.checkpoint
+        names = layer_names.experts
+        checkpoint = self.checkpoint
         assert names
         if names.stacks:
             stacks = LayerNames({f"{experts.module}.{name}": key for name, key in names.stacks.items()}, None)
@@ -83,19 +96,22 @@ class _Loader:
             return
 
         def projection(name: str) -> nn.Module:
-            key, shape = f"{name}.weight", checkpoint.shape(f"{name}.weight")
+            key = f"{name}.weight"
+            shape = checkpoint.shape(key)
             bias = self.reader.read(checkpoint, f"{name}.bias") if f"{name}.bias" in checkpoint.weights else None
             adapter = self._adapter(name, name, shape)
             if packed := self._packed(key):
                 return self._linear(key, packed, bias, adapter)
-            weight, dense = self.reader.read(checkpoint, key), nn.Linear(shape[1], shape[0], bias is not None, "meta")
+            dense = nn.Linear(shape[1], shape[0], bias is not None, "meta")
+            weight = self.reader.read(checkpoint, key)
             weight = weight + adapter.up @ adapter.down if adapter else weight
             install(dense, {"weight": weight} | ({} if bias is None else {"bias": bias}))
             return dense
 
-        install_experts(
-            module, [[projection(names.module(e, p)) for p in names.projections] for e in range(experts.count)]
-        )
+        linears = [
+            [projection(names.module(expert, name)) for name in names.projections] for expert in range(experts.count)
+        ]
+        install_experts(module, linears)
 
     def _packed_linears(self, root: nn.Module, names: LayerNames) -> Iterable[tuple[str, PackedWeight]]:
         for name, key in names.keys.items():
@@ -105,17 +121,18 @@ class _Loader:
                 yield owner, packed
 
     def _packed(self, key: str) -> PackedWeight | None:
-        checkpoint, device = self.checkpoint, self.skeleton.device
+        checkpoint = self.checkpoint
+        device = self.skeleton.device
         weight = checkpoint.weights[key]
         if weight.encoding == "floats":
             values, *scales = checkpoint.pieces(key, device).values()
             return FloatWeight(
                 values, scaled_floats.plain_scales(len(values), weight.block, *scales), weight.block, weight.shape[1]
             )
-        if weight.encoding != "integers" or not (layout := format_of(checkpoint.quantization or {})):
+        if weight.encoding != "integers" or not (codec := format_of(checkpoint.quantization or {})):
             return None
         codes = checkpoint.read_packed(key.removesuffix(".weight"), device)
-        return integer_weight(codes, layout.bits_of(weight.values.shape, codes.codes.shape[1]), self.skeleton.dtype)
+        return integer_weight(codes, codec.bits_of(weight.values.shape, codes.codes.shape[1]), self.skeleton.dtype)
 
     def _linear(
         self, key: str, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None

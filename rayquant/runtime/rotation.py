@@ -15,13 +15,15 @@ class InputRotation(nn.Module):
 
     def __init__(self, rotation: Rotation) -> None:
         super().__init__()
-        (partners, angles), self.width = rotation.by_channel(), rotation.width
+        partners, angles = rotation.by_channel()
+        self.width = rotation.width
         self.register_buffer("partners", partners.int())
         self.register_buffer("angle_bits", angles.view(torch.int32))
         self.register_buffer("scale_bits", rotation.scales.float().view(torch.int32))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scales, angles = self.scale_bits.view(torch.float32), self.angle_bits.view(torch.float32)
+        scales = self.scale_bits.view(torch.float32)
+        angles = self.angle_bits.view(torch.float32)
         return rotate_groups(inputs, scales, self.partners, angles, self.width)
 
     def undone(self, weight: Tensor) -> Tensor:

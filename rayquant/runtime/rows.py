@@ -25,8 +25,9 @@ def project_rows(module: nn.Module, inputs: Tensor, start: int, stop: int) -> Te
     if isinstance(module, PackedLinear):
         return module.project(inputs, rows)
     # Until it is frozen, one of optimum-quanto's linears quantizes its float weight on every use.
-    weight, bias = getattr(module, "qweight", None), getattr(module, "bias", None)
-    weight = module.weight if weight is None else weight
+    quantized = getattr(module, "qweight", None)
+    weight = module.weight if quantized is None else quantized
+    bias = getattr(module, "bias", None)
     if getattr(module, "activation_qtype", None):
         raise RayquantError("Rows cannot be projected from a linear that quantizes its activations.")
     if start == stop:
@@ -48,23 +49,23 @@ def _generic(weight: Any, inputs: Tensor, rows: slice) -> Tensor:
     """A byte holds codes of groups that lie far apart: group `u` is in byte row `u % P`, at field `u // P`."""
     if weight.axis != 0:
         raise RayquantError("Rows cannot be projected from a weight that is quantized along its columns.")
-    octets, bits = weight._data._data, weight.qtype.bits
+    octets = weight._data._data
+    bits = weight.qtype.bits
     groups_per_row = weight.shape[1] // octets.shape[1]
     span = slice(rows.start * groups_per_row, rows.stop * groups_per_row)
     groups = torch.arange(span.start, span.stop, device=octets.device)[:, None]
     codes = octets[groups[:, 0] % len(octets)].bitwise_right_shift_((groups // len(octets) * bits).to(torch.uint8))
-    levels, scale, shift = (
-        codes.bitwise_and_((1 << bits) - 1).to(weight.dtype),
-        weight._scale[span],
-        weight._shift[span],
-    )
+    levels = codes.bitwise_and_((1 << bits) - 1).to(weight.dtype)
+    scale = weight._scale[span]
+    shift = weight._shift[span]
     values = levels.mul_(scale).sub_(shift) if shift.is_floating_point() else levels.sub_(shift).mul_(scale)
     return linear(inputs, values.view(-1, weight.shape[1]))
 
 
 def _tinygemm(weight: Any, inputs: Tensor, rows: slice) -> Tensor:
     blocks, inside = whole_blocks(rows, _QUANTO_ROWS)
-    words, grid = int4.rows_of(weight._data._data, blocks), weight._scale_shift[:, blocks].contiguous()
+    words = int4.rows_of(weight._data._data, blocks)
+    grid = weight._scale_shift[:, blocks].contiguous()
     return int4.product(inputs, words, weight._group_size, grid)[:, inside]
 
 

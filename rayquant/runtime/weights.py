@@ -22,7 +22,8 @@ class PackedWeight(nn.Module):
 
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
-        self.rows, self.columns = rows, columns
+        self.rows = rows
+        self.columns = columns
         self.rotation: InputRotation | None = None
         """What inputs must pass through before `product`."""
 
@@ -72,7 +73,8 @@ class Int4Weight(PackedWeight):
 
     def __init__(self, weight: Quantized, group_size: int, dtype: torch.dtype) -> None:
         super().__init__(*weight.codes.shape)
-        self.group_size, padding = group_size, (0, 0, 0, -self.rows % int4.BLOCK_ROWS)
+        self.group_size = group_size
+        padding = (0, 0, 0, -self.rows % int4.BLOCK_ROWS)
         scales = weight.scales.float()
         grid = torch.stack([scales, (8 - weight.zeros.float()) * scales], -1).transpose(0, 1)
         grid = grid.repeat_interleave(self.columns // group_size // len(grid), 0)
@@ -90,12 +92,11 @@ class Int4Weight(PackedWeight):
         has_kernel = not inputs.is_cuda or int4.group_size_for(self.group_size, inputs.dtype, inputs.device)
         if not (has_kernel and 0 < len(inputs) <= _MOST_KERNEL_TOKENS and rows.stop > rows.start):
             return super().product(inputs, rows)
-        words, grid = self.words, self.grid
-        if rows.stop - rows.start == grid.shape[1]:
-            return int4.product(inputs, words, self.group_size, grid.to(inputs.dtype))
+        if rows.stop - rows.start == self.grid.shape[1]:
+            return int4.product(inputs, self.words, self.group_size, self.grid.to(inputs.dtype))
         blocks, inside = whole_blocks(rows, int4.BLOCK_ROWS)
-        grid = grid[:, blocks].to(inputs.dtype).contiguous()
-        return int4.product(inputs, int4.rows_of(words, blocks), self.group_size, grid)[:, inside]
+        grid = self.grid[:, blocks].to(inputs.dtype).contiguous()
+        return int4.product(inputs, int4.rows_of(self.words, blocks), self.group_size, grid)[:, inside]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         """Another kind of device has another layout."""
@@ -113,7 +114,8 @@ class FloatWeight(PackedWeight):
 
     def __init__(self, values: Tensor, scales: Tensor, block: scaled_floats.Block, columns: int) -> None:
         super().__init__(len(values), columns)
-        self.kind, self.block_columns = values.dtype, block[1]
+        self.kind = values.dtype
+        self.block_columns = block[1]
         self.register_buffer("words", values.view(torch.uint8))
         self.register_buffer("scales", scales.repeat_interleave(block[0], 0)[: self.rows])
 

@@ -227,7 +227,8 @@ def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], head
 
     `split` holds each width that is cut over the ranks, and the group or block that must not be cut.
     """
-    split, needs_tiles = list(split), not first_obstacles(output)[SGLANG]
+    split = list(split)
+    needs_tiles = not obstacles(output)[SGLANG]
     return [
         size
         for size in TENSOR_PARALLEL_SIZES

@@ -12,9 +12,9 @@ from rayquant.pipeline.output.weight_files import WrittenWeights
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.file_names import LOGPROBS_FILE, REPORT_FILE, SPARE_CARD_FILE
 from rayquant.reporting.card import CARD_FILE, SOURCE_CARD_FILE, is_our_card, model_card
-from rayquant.reporting.origin import Origin
+from rayquant.reporting.checkpoint_summary import CheckpointSummary
 from rayquant.reporting.page import PAGE_FILE, report_page
-from rayquant.reporting.subject import Subject
+from rayquant.reporting.provenance import Provenance
 
 DOCUMENT_FILES = (REPORT_FILE, PAGE_FILE, LOGPROBS_FILE, SPARE_CARD_FILE, SOURCE_CARD_FILE)
 """The names that must be free. README.md need not be."""
@@ -26,10 +26,10 @@ def documents(
     weights: WrittenWeights,
     base_model: str | None,
     output: Output | None,
-    job: tuple[Report, Origin] | None,
+    job: tuple[Report, Provenance] | None,
 ) -> dict[str, bytes]:
     """By name. `output` is None for floats, and `job` for another tool's codes."""
-    subject = Subject(
+    checkpoint = CheckpointSummary(
         base_model=base_model,
         output=output and replace(output, has_adapter=bool(weights.adapter_rank)),
         weight_bytes=weights.total_bytes,
@@ -37,14 +37,14 @@ def documents(
         needs_remote_code=source.trusted and "auto_map" in source.config,
         is_multimodal=is_multimodal(load_config(source.folder, source.config, source.trusted)),
     )
-    files = {REPORT_FILE: encode_report(*job), PAGE_FILE: report_page(subject, *job).encode()} if job else {}
+    files = {REPORT_FILE: encode_report(*job), PAGE_FILE: report_page(checkpoint, *job).encode()} if job else {}
     source_card = _read_card(source, CARD_FILE)
     # A card of ours describes weights that are not these, so the card that it replaced is passed on instead.
     original_card = _read_card(source, SOURCE_CARD_FILE) if is_our_card(source_card) else source_card
     if original_card:
         files[SOURCE_CARD_FILE] = original_card
     card_file = CARD_FILE if out.is_free(CARD_FILE) else SPARE_CARD_FILE
-    return files | {card_file: model_card(subject, job, source_card, bool(original_card)).encode()}
+    return files | {card_file: model_card(checkpoint, job, source_card, bool(original_card)).encode()}
 
 
 def _read_card(source: Source, name: str) -> bytes:

@@ -15,7 +15,7 @@ from rayquant.pipeline.output.export_packed import Repacking
 from rayquant.pipeline.output.finishing import finish_output, open_output
 from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.output.record import is_finished
-from rayquant.pipeline.output.report import read_origin, read_report
+from rayquant.pipeline.output.report import read_provenance, read_report
 from rayquant.pipeline.output.verification import cautions_about, check_weights
 from rayquant.pipeline.output.version_1 import EXPORT_MARK
 from rayquant.pipeline.planning.model_info import module_of, named_for
@@ -45,9 +45,9 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
         cautions += repacking.output_spec.engine_cautions()
         adapter_entries = {key: entry for key, entry in source.entries.items() if is_adapters(key)}
     # No weight changes, so the figures of the job that made the codes still hold.
-    origin = read_origin(source.folder)
-    job = (read_report(source.folder), origin) if origin else None
-    base_model = origin.base_model if origin else hub_id
+    provenance = read_provenance(source.folder)
+    job = (read_report(source.folder), provenance) if provenance else None
+    base_model = provenance.base_model if provenance else hub_id
 
     with _held(folder, source, bool(adapter_entries)) as out, source.files.unchanged(), ThreadPoolExecutor(1) as thread:
         # Or else damaged weights would get sound hashes.

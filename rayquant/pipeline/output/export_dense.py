@@ -45,7 +45,9 @@ def dense_tensors(facts: ModelFacts) -> dict[str, LazyTensor]:
 
 def _stack_experts(facts: ModelFacts, layer: int, tensors: dict[str, LazyTensor]) -> None:
     """For the families whose experts transformers reads only stacked."""
-    experts, names, dtype = facts.layers[layer].experts, facts.names.layers[layer].experts, getattr(torch, facts.dtype)
+    experts = facts.layers[layer].experts
+    names = facts.names.layers[layer].experts
+    dtype = getattr(torch, facts.dtype)
     if not experts or not names or names.stacks or facts.namer.stock_loader_stacks(names):
         return
     module = facts.namer.skeleton.layers[layer].get_submodule(experts.module)

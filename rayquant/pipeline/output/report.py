@@ -12,11 +12,11 @@ from rayquant.errors import RayquantError, first_line
 from rayquant.events import LinearRecord, Report
 from rayquant.pipeline.state.file_names import REPORT_FILE
 from rayquant.pipeline.state.work_directory import Commit
-from rayquant.reporting.origin import Origin
+from rayquant.reporting.provenance import Provenance
 from rayquant.storage import Folder
 
 _CHECKS = b"rayquant.checks"
-_ORIGIN = b"rayquant.origin"
+_PROVENANCE = b"rayquant.origin"
 _SCHEMA = pa.schema(
     {
         "layer": pa.int32(),
@@ -52,10 +52,10 @@ def _added_up(timings: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return dict(sums)
 
 
-def encode_report(report: Report, origin: Origin) -> bytes:
+def encode_report(report: Report, provenance: Provenance) -> bytes:
     metadata = {
         _CHECKS: TypeAdapter(Report).dump_json(replace(report, records=())),
-        _ORIGIN: TypeAdapter(Origin).dump_json(origin),
+        _PROVENANCE: TypeAdapter(Provenance).dump_json(provenance),
     }
     table = pa.Table.from_pylist([vars(record) for record in report.records], _SCHEMA.with_metadata(metadata))
     stream = pa.BufferOutputStream()
@@ -75,10 +75,10 @@ def read_report(out: Folder) -> Report:
         raise RayquantError(f"{out / REPORT_FILE} cannot be read ({first_line(error)}).") from None
 
 
-def read_origin(folder: Folder) -> Origin | None:
+def read_provenance(folder: Folder) -> Provenance | None:
     """None for another tool's checkpoint, or one whose report cannot be read."""
     try:
         metadata = parquet.read_schema(pa.BufferReader(folder.read(REPORT_FILE))).metadata or {}
-        return TypeAdapter(Origin).validate_json(metadata[_ORIGIN])
+        return TypeAdapter(Provenance).validate_json(metadata[_PROVENANCE])
     except (FileNotFoundError, KeyError, ValueError):
         return None

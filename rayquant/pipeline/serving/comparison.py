@@ -12,7 +12,7 @@ from rayquant.events import Served, Verified
 from rayquant.formats import adapter
 from rayquant.formats.engines.commands import ServerArguments
 from rayquant.pipeline.output.logprobs import Logprobs
-from rayquant.pipeline.output.report import read_origin
+from rayquant.pipeline.output.report import read_provenance
 from rayquant.pipeline.output.verification import verify
 from rayquant.pipeline.serving.reference import reference_logprobs
 from rayquant.pipeline.serving.servers import Server, SglangServer, VllmServer
@@ -32,13 +32,13 @@ def verify_in_engine(out: str | os.PathLike[str], settings: VerifySettings) -> V
 
 
 def _server(checkpoint: Source, settings: VerifySettings) -> Server:
-    origin = read_origin(checkpoint.folder)
+    provenance = read_provenance(checkpoint.folder)
     text_config = checkpoint.config.get("text_config") or checkpoint.config
     ranks = (entry.shape[0] for key, entry in checkpoint.entries.items() if key.endswith(adapter.DOWN))
     arguments = ServerArguments(
         folder=str(Path(checkpoint.folder.path).absolute()),
         family=str(text_config.get("model_type")),
-        tensor_parallel=settings.tensor_parallel or (origin.tensor_parallel if origin else 1),
+        tensor_parallel=settings.tensor_parallel or (provenance.tensor_parallel if provenance else 1),
         adapter_rank=max(ranks, default=0),
         trust_remote_code=settings.trust_remote_code,
     )

@@ -6,11 +6,11 @@ from statistics import fmean
 
 from rayquant.events import Report
 from rayquant.formats.engines import Output
-from rayquant.reporting.origin import Origin
+from rayquant.reporting.provenance import Provenance
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckpointSummary:
     base_model: str | None
     output: Output | None
     """None if the weights are floats."""
@@ -33,28 +33,29 @@ class Subject:
         adapter = {"Adapter": f"LoRA of rank {self.adapter_rank}, which corrects the rounding"}
         return {"Weights": schemes, "Size": size} | (adapter if self.adapter_rank else {})
 
-    def commands(self, origin: Origin) -> str:
+    def commands(self, provenance: Provenance) -> str:
         """Those that make it again, with the recipe in recipe.yaml."""
-        is_export = origin.format != self.format
-        model, first = origin.base_model or "MODEL", "FIRST" if is_export else "OUT"
-        quantize = " ".join(
-            ["rayquant quantize", shlex.quote(model), first, "--config recipe.yaml", *origin.data_flags]
-        )
+        is_export = provenance.format != self.format
+        model = shlex.quote(provenance.base_model or "MODEL")
+        first = "FIRST" if is_export else "OUT"
+        quantize = " ".join(["rayquant quantize", model, first, "--config recipe.yaml", *provenance.data_flags])
         return f"{quantize}\nrayquant export FIRST OUT --format {self.format}" if is_export else quantize
 
 
-def job_facts(report: Report, origin: Origin) -> dict[str, str]:
-    sampled = f", {origin.sampled_tokens:,} of them written by the model" if origin.sampled_tokens else ""
+def job_facts(report: Report, provenance: Provenance) -> dict[str, str]:
+    sampled = f", {provenance.sampled_tokens:,} of them written by the model" if provenance.sampled_tokens else ""
     facts = {
-        "Method": f"{origin.method}, by rayquant {origin.version}",
-        "Calibration": f"{origin.rows:,} rows, {origin.tokens:,} tokens{sampled}" if origin.rows else "none",
+        "Method": f"{provenance.method}, by rayquant {provenance.version}",
+        "Calibration": f"{provenance.rows:,} rows, {provenance.tokens:,} tokens{sampled}"
+        if provenance.rows
+        else "none",
     }
     if records := report.records:
         worst = max(records, key=lambda record: record.error)
         mean = fmean(record.error for record in records)
         facts["Relative error"] = f"mean {mean:.4f}, worst {worst.error:.4f} in {worst.module}"
         facts["Fallbacks"] = f"{sum(bool(record.fallback) for record in records):,} of {len(records):,} linears"
-    facts["Check rows"] = origin.check_origin or "none, so the result was not compared with the source"
+    facts["Check rows"] = provenance.check_origin or "none, so the result was not compared with the source"
     if not score_facts(report):
         facts["Score"] = "none, for want of enough held-out rows; rayquant eval gives one"
     return facts

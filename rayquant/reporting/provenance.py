@@ -14,7 +14,7 @@ _DATA_FLAGS = {"calibration": "--calibration DATA", "eval_text": "--eval-text DA
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     version: str
     base_model: str | None
     """Its id on the hub, if it was given as one."""
