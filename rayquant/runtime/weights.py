@@ -12,7 +12,9 @@ from rayquant.kernels import int4, packing
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.runtime.rotation import InputRotation
 
-_CHUNK_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 26}
+# A chunk stays in a CPU's cache, and keeps an accelerator busy.
+_CPU_CHUNK_WEIGHTS = 1 << 21
+_ACCELERATOR_CHUNK_WEIGHTS = 1 << 26
 # Past this many tokens it is quicker to decode the weights for an ordinary product.
 _MOST_KERNEL_TOKENS = 256
 
@@ -36,7 +38,8 @@ class PackedWeight(nn.Module):
 
     def chunks(self, rows: slice) -> Iterator[slice]:
         """Few enough rows to decode at once. An empty range is one chunk."""
-        step = max(1, _CHUNK_WEIGHTS[self.words.device.type] // self.columns // int4.BLOCK_ROWS) * int4.BLOCK_ROWS
+        weights = _CPU_CHUNK_WEIGHTS if self.words.is_cpu else _ACCELERATOR_CHUNK_WEIGHTS
+        step = max(1, weights // self.columns // int4.BLOCK_ROWS) * int4.BLOCK_ROWS
         starts = range(rows.start, max(rows.stop, rows.start + 1), step)
         return (slice(start, min(start + step, rows.stop)) for start in starts)
 
@@ -89,7 +92,7 @@ class Int4Weight(PackedWeight):
         return levels.mul_(steps).add_(middles - 8 * steps).flatten(1).to(dtype)
 
     def product(self, inputs: Tensor, rows: slice) -> Tensor:
-        has_kernel = not inputs.is_cuda or int4.group_size_for(self.group_size, inputs.dtype, inputs.device)
+        has_kernel = inputs.is_cpu or int4.group_size_for(self.group_size, inputs.dtype, inputs.device)
         if not (has_kernel and 0 < len(inputs) <= _MOST_KERNEL_TOKENS and rows.stop > rows.start):
             return super().product(inputs, rows)
         if rows.stop - rows.start == self.grid.shape[1]:
