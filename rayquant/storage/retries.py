@@ -8,12 +8,13 @@ _REFUSALS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Read-only")
 
 
 def _may_pass(error: BaseException) -> bool:
-    import httpx2  # the hub client's, which a job that meets no error need not load
+    # The hub client's own HTTP library, which a job that meets no error need not load.
+    from huggingface_hub.utils import httpx
 
     response = getattr(error, "response", None)
-    if isinstance(response, httpx2.Response):
+    if isinstance(response, httpx.Response):
         return response.status_code in (408, 429) or response.is_server_error
-    if isinstance(error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError):
+    if isinstance(error, httpx.TimeoutException | httpx.NetworkError | httpx.RemoteProtocolError):
         return True
     is_refusal = any(word in str(error) for word in _REFUSALS)
     return isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS) and not is_refusal
