@@ -11,10 +11,14 @@ from rayquant.settings.limited_yaml import MAX_YAML_BYTES, parse_yaml
 _BUILT_IN = Path(__file__).parents[1] / "configs"
 
 
+def built_in_recipes() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"))}
+
+
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     name = os.fspath(recipe)
     path = Path(recipe)
-    built_in = {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"))}
+    built_in = built_in_recipes()
     # A folder does not hide a recipe, since an output may well be named after one.
     if name in built_in and not path.is_file():
         path = built_in[name]

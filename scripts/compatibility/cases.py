@@ -23,7 +23,7 @@ from rayquant.settings.recipes import read_recipe
 
 RANKS = 2
 # The method changes codes, and no name, shape or config, so all use RTN.
-_COMMON = {"method": "rtn", "tensor_parallel": RANKS}
+COMMON_SETTINGS = {"method": "rtn", "tensor_parallel": RANKS}
 _FORMAT_KEYS = {"bits", "group_size", "format", "preset", "rules", "asymmetric"}
 BUILT_IN_RECIPES = {
     "deepseek-v3": ["DeepSeek-V3", "DeepSeek-V3.2"],
@@ -82,7 +82,9 @@ class Case:
 
     def plan(self, work: Path) -> Planned:
         """Raises rayquant's refusal, if there is one."""
-        planner = Planner(parse(Settings, _COMMON | self.settings), Source.open(self.source(work), download=False))
+        planner = Planner(
+            parse(Settings, COMMON_SETTINGS | self.settings), Source.open(self.source(work), download=False)
+        )
         output = planner.output_spec.for_engines
         config = output_config(planner.source.config, planner.quantization_config, output)
         return Planned(output, hashlib.sha256(config).hexdigest()[:12])
@@ -94,7 +96,7 @@ class Case:
         mark = folder / f"made-{planned.digest}"
         if not mark.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            in_process.quantize(self.source(work), folder / "out", **_COMMON | self.settings)
+            in_process.quantize(self.source(work), folder / "out", **COMMON_SETTINGS | self.settings)
             rayquant.export(folder / "out", folder / "dense", format="dense")
             mark.touch()
         return planned

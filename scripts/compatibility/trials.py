@@ -34,6 +34,8 @@ def run_trials(python: Path, module: str, trials: Sequence[dict], work: Path) ->
     waiting = list({trial["result"]: trial for trial in trials if not Path(trial["result"]).exists()}.values())
     if not waiting:
         return
+    if not can_isolate():
+        raise SystemExit("The engines run only in a network namespace, and `unshare --net` or `ip` does not work here.")
     file = work / f"{module}-{os.getpid()}.json"
     file.write_text(json.dumps(waiting))
     with file.with_suffix(".log").open("w") as log:

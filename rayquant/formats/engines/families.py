@@ -44,6 +44,8 @@ class Family:
     """Whether vLLM reads its experts only in the layout of `formats.fused_experts`."""
     stacks_expert_adapters: bool = False
     """Whether vLLM expects one stacked LoRA for a layer's experts, unless it is told otherwise."""
+    packs_embedding: bool = False
+    """Whether vLLM is known to build its embedding with the config's scheme."""
     aliases: Callable[[str], list[str]] = lambda module: []
     """The other names that an engine looks for in the config, given a module's name on disk."""
 
@@ -62,8 +64,14 @@ def _shared_schemes(output: Output) -> set[tuple[object, object]]:
     }
 
 
-def _has_quantized_head(output: Output) -> bool:
-    return bool(output.declared.head)
+def _float_head(*engines: str) -> Limit:
+    return Limit(
+        engines,
+        "it builds this family's head only as floats",
+        lambda o: o.declared.head,
+        silent=True,
+        remedy="leave out --head-bits",
+    )
 
 
 def _deepseek_v4_aliases(module: str) -> list[str]:
@@ -105,8 +113,8 @@ _DEEPSEEK = Family(limits=[_SHARED_FLOAT_OR_LIKE_ROUTED, _SYMMETRIC_LATENTS], dr
 
 # By the text model's `model_type`.
 FAMILIES = {
-    "deepseek_v2": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v2": replace(_DEEPSEEK, packs_embedding=True),
+    "deepseek_v3": replace(_DEEPSEEK, packs_embedding=True),
     "deepseek_v32": replace(_DEEPSEEK, floats=[_INDEXER]),
     "glm_moe_dsa": replace(_DEEPSEEK, floats=[_INDEXER]),
     "deepseek_v4": Family(
@@ -120,6 +128,11 @@ FAMILIES = {
         ],
         aliases=_deepseek_v4_aliases,
     ),
+    "gemma2": Family(limits=[_float_head(VLLM, SGLANG)]),
+    "gpt2": Family(limits=[_float_head(SGLANG)], packs_embedding=True),
+    "minimax_m2": Family(limits=[_float_head(SGLANG)], packs_embedding=True),
+    "mixtral": Family(limits=[_float_head(SGLANG)]),
+    **dict.fromkeys(["gemma3_text", "granite", "llama", "qwen3", "qwen3_moe"], Family(packs_embedding=True)),
     "glm4_moe": Family(
         limits=[
             _SHARED_LIKE_ROUTED,
@@ -142,6 +155,7 @@ FAMILIES = {
                 silent=True,
             ),
             Limit((SGLANG,), "it reads gpt-oss only as floats or in its own MXFP4", lambda o: True, silent=True),
+            _float_head(VLLM),
         ],
         has_fused_experts=True,
         stacks_expert_adapters=True,
@@ -165,7 +179,7 @@ FAMILIES = {
                 "in_proj_(qkvz|ba)", (SGLANG,), "it cuts a packed in_proj_qkvz or in_proj_ba wrongly over several GPUs"
             )
         ],
-        limits=[_SHARED_FLOAT_OR_LIKE_ROUTED],
+        limits=[_SHARED_FLOAT_OR_LIKE_ROUTED, _float_head(VLLM)],
         draft_layer="model.layers.0",
     ),
 }

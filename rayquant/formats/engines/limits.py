@@ -1,43 +1,9 @@
-"""What is known to stop an engine from loading a checkpoint, or from cutting it over several GPUs."""
-
-from collections.abc import Iterable
-from dataclasses import replace
+"""What is known to stop an engine from loading a checkpoint of any family."""
 
 from rayquant.formats.engines.families import family_of
-from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output, Shape
+from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit
+from rayquant.formats.engines.tiles import MARLIN_TILES
 
-TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
-
-# Whether an engine's file for the family hands the scheme to these two modules. Only common families were looked at.
-_PACKED_EMBEDDING_IN_VLLM = (
-    "llama",
-    "qwen3",
-    "qwen3_moe",
-    "granite",
-    "deepseek_v2",
-    "deepseek_v3",
-    "gemma3_text",
-    "gpt2",
-)
-_FLOAT_HEAD = {VLLM: ("gemma2", "gpt_oss", "qwen3_next"), SGLANG: ("gemma2", "gpt2", "mixtral")}
-
-
-def _fills_tiles(output: Output, shape: Shape) -> bool:
-    """SGLang pads only the rows of compressed-tensors linears, to a multiple of 64."""
-    rows, columns = shape.on_rank(output.ranks)
-    if shape.is_expert:
-        return rows % 128 == columns % 64 == 0
-    if output.is_gptq:
-        return rows % 64 == columns % 128 == 0
-    return columns % 64 == 0 and 0 in (columns % 128, (rows + -rows % 64) % 128)
-
-
-MARLIN_TILES = Limit(
-    (SGLANG,),
-    "in compressed-tensors and gptq, each rank's slice of a linear or expert must fill Marlin's tiles of 64 x 128",
-    # For AWQ it falls back on slower kernels.
-    lambda o: (o.is_gptq or o.is_compressed_tensors) and not all(_fills_tiles(o, shape) for shape in o.shapes),
-)
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
     Limit((VLLM, SGLANG), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")),
@@ -171,68 +137,9 @@ LIMITS = (
     Limit((SGLANG, TRANSFORMERS), "it does not read a quantized embedding", lambda o: o.declared.embedding),
     Limit(
         (VLLM,),
-        f"it is known to read a quantized embedding only for {', '.join(_PACKED_EMBEDDING_IN_VLLM)}",
-        lambda o: o.declared.embedding and o.family not in _PACKED_EMBEDDING_IN_VLLM,
-    ),
-    Limit(
-        (VLLM,),
-        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[VLLM])}",
-        lambda o: o.declared.head and o.family in _FLOAT_HEAD[VLLM],
-    ),
-    Limit(
-        (SGLANG,),
-        f"it does not read a quantized head for {', '.join(_FLOAT_HEAD[SGLANG])}",
-        lambda o: o.declared.head and o.family in _FLOAT_HEAD[SGLANG],
+        "it is not known to read a quantized embedding for this family",
+        lambda o: o.declared.embedding and not family_of(o.family).packs_embedding,
     ),
     # Last, so that it is the verdict only where other widths would be enough.
     MARLIN_TILES,
 )
-
-
-def obstacles(output: Output) -> dict[str, list[Limit]]:
-    """For each engine, all that is known to stop it, however it is run."""
-    limits = [limit for limit in _applying(output) if not limit.when]
-    return {engine: [limit for limit in limits if engine in limit.engines] for engine in ENGINES}
-
-
-def conditions(output: Output, engine: str) -> list[Limit]:
-    """What is known to stop the engine only in some circumstance."""
-    return [limit for limit in _applying(output) if limit.when and engine in limit.engines]
-
-
-def _applying(output: Output) -> list[Limit]:
-    return [limit for limit in (*family_of(output.family).all_limits, *LIMITS) if limit.applies(output)]
-
-
-def first_obstacles(output: Output) -> dict[str, Limit | None]:
-    """For each engine, the first reason why it will not load the output. None promises nothing."""
-    return {engine: next(iter(limits), None) for engine, limits in obstacles(output).items()}
-
-
-def only_misses_tiles(output: Output) -> bool:
-    """Whether other widths would be enough for SGLang's kernels to take the output."""
-    return _kernel_limits(output) == [MARLIN_TILES]
-
-
-def suits_sglangs_kernels(output: Output) -> bool:
-    return not _kernel_limits(output)
-
-
-def _kernel_limits(output: Output) -> list[Limit]:
-    return [limit for limit in LIMITS if SGLANG in limit.engines and not limit.when and limit.applies(output)]
-
-
-def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], heads: int | None) -> list[int]:
-    """Those that suit whichever of vLLM and SGLang load the output.
-
-    `split` holds each width that is cut over the ranks, and the group or block that must not be cut.
-    """
-    split = list(split)
-    needs_tiles = not obstacles(output)[SGLANG]
-    return [
-        size
-        for size in TENSOR_PARALLEL_SIZES
-        if (heads or size) % size == 0
-        and all(width % (size * max(1, unit)) == 0 for width, unit in split)
-        and not (needs_tiles and MARLIN_TILES.applies(replace(output, ranks=size)))
-    ]

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantizers.scheme import Scheme
 
-VLLM, SGLANG, TRANSFORMERS, GPTQMODEL = ENGINES = ("vLLM", "SGLang", "transformers", "GPTQModel")
+VLLM = "vLLM"
+SGLANG = "SGLang"
+TRANSFORMERS = "transformers"
+GPTQMODEL = "GPTQModel"
+ENGINES = (VLLM, SGLANG, TRANSFORMERS, GPTQMODEL)
 SERVERS = (VLLM, SGLANG)
 
 

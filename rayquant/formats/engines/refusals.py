@@ -6,7 +6,7 @@ Each reads a key of the config that no other loader does, and shows the value if
 import copy
 from typing import Any
 
-from rayquant.formats.engines.limits import obstacles
+from rayquant.formats.engines.limit_checks import obstacles
 from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Output
 
 _REMEDY = "Use rayquant.load, or decode it with `rayquant export CHECKPOINT NEW --format dense`."

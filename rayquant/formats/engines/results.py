@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rayquant.events import Verdict
-from rayquant.formats.engines.limits import conditions, obstacles
+from rayquant.formats.engines.limit_checks import conditions, obstacles
 from rayquant.formats.engines.output import ENGINES, GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output
 from rayquant.formats.engines.refusals import is_made_to_fail
 
@@ -53,7 +53,9 @@ def verdict_of(engine: str, checks: Mapping[str, str]) -> Verdict:
     """From the outcome of each check of one case."""
     versions = stored_results()["versions"]
     loading = _LOADING.get(engine, "")
-    if checks.get(loading) in ("fails", "wrong"):
+    outcomes = [checks.get(name) for name in (loading, *_SERVING[engine])]
+    # vLLM on a CPU lacks kernels that a GPU has, so for a server only a failure to load counts.
+    if "wrong" in outcomes or "fails" in (outcomes[:1] if loading else outcomes):
         return Verdict("will not load", "a tiny model of this family, stored alike, did not")
     served = [
         f"ran in {versions[package]} on a CPU"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rayquant.errors import RayquantError
-from rayquant.formats.engines.limits import obstacles
+from rayquant.formats.engines.limit_checks import obstacles
 from rayquant.formats.engines.output import ENGINES, SERVERS, Limit, Output
 from rayquant.formats.engines.refusals import is_made_to_fail
 

@@ -13,7 +13,7 @@ import torch
 
 from rayquant.errors import RayquantError
 from rayquant.formats.containers.safetensors import Padding
-from rayquant.formats.engines.limits import only_misses_tiles, suits_sglangs_kernels
+from rayquant.formats.engines.limit_checks import only_misses_tiles, suits_sglangs_kernels
 from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.config import load_config
 from rayquant.models.hf.meta_model import Skeleton

@@ -70,7 +70,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def faults(quantized: nn.Module, dense: nn.Module) -> Iterator[str]:
-    stored, wanted = _tensors(quantized), _tensors(dense)
+    stored = _tensors(quantized)
+    wanted = _tensors(dense)
     # What the engine leaves unwritten in any checkpoint, such as the embedding that a draft shares with its model.
     unused = {name for name, tensor in wanted.items() if _is_unwritten(tensor)}
     for name, weight in wanted.items():
@@ -131,7 +132,8 @@ def _fields(words: Tensor, count: int) -> Tensor:
 
 def _spread(scales: Tensor, shape: torch.Size, block: int = 0) -> Tensor:
     for axis in (-2, -1):
-        size, count = shape[axis], scales.shape[axis]
+        size = shape[axis]
+        count = scales.shape[axis]
         step = block if block and count not in (1, size) else size // count
         scales = scales.index_select(axis, torch.arange(size) // step)
     return scales.float()
@@ -141,7 +143,9 @@ def _compressed_tensors(words: Tensor, scales: Tensor, zeros: Tensor | None, sha
     rows, columns = shape[-2:]
     if words.shape[-2] != rows:
         # SGLang holds experts with their columns first.
-        words, scales, zeros = words.mT, scales.mT, None if zeros is None else zeros.mT
+        words = words.mT
+        scales = scales.mT
+        zeros = None if zeros is None else zeros.mT
     bits = 32 * words.shape[-1] // columns
     middle = 1 << bits - 1 if zeros is None else _spread(_fields(zeros.mT, rows).mT, shape)
     return (_fields(words, columns) - middle) * _spread(scales, shape)

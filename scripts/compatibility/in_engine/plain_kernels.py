@@ -14,7 +14,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_qua
 from vllm.platforms.interface import PlatformEnum
 
 # Constants of gpt-oss, which vLLM's kernels have built in as well.
-SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 
 
 class PlainLinear:

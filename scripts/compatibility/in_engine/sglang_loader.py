@@ -30,7 +30,8 @@ from sglang.srt.server_args import ServerArgs
 
 class Loader:
     def __init__(self, config: ModelConfig, shared_experts: object) -> None:
-        self.config, self.shared_experts = config, shared_experts
+        self.config = config
+        self.shared_experts = shared_experts
         self.loader = DefaultModelLoader(LoadConfig(model_loader_extra_config={"enable_multithread_load": False}))
         with get_model().override(shared_experts=shared_experts):
             self.model = self.loader.construct_model(model_config=config, device_config=DeviceConfig("cpu"))

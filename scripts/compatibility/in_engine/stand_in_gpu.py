@@ -154,7 +154,8 @@ def join_alone(rank: int, ranks: int) -> None:
 
 def without_communicators(coordinator: type) -> None:
     """An engine's process groups have a switch for each channel of their own, and all would wait for other ranks."""
-    make, signature = coordinator.__init__, inspect.signature(coordinator.__init__)
+    make = coordinator.__init__
+    signature = inspect.signature(make)
 
     def make_bare(*args: object, **kwargs: object) -> None:
         given = signature.bind(*args, **kwargs).arguments
