@@ -23,3 +23,8 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     """For one of our sentences, however many there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def first_failure(error: BaseException) -> BaseException:
+    """What set off a group of failures."""
+    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -23,6 +23,8 @@ class Started:
 class Stage:
     name: str
     layer: int | None = None
+    kind: str = field(default="", compare=False)
+    """What its time is added up under, if `name` also says which module or experts it is for."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from floors import STAGES, Rates, floors, stage_of
 from tables import publish, table
 
 import rayquant
-from rayquant.actors.device import private_cluster
+from rayquant.actors.private_cluster import private_cluster
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings, parse

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from rayquant.blueprint import Plan
+from rayquant.job_plan import Plan
+from rayquant.kernels.backend import allow_fast_products
 from rayquant.kernels.products import fast_dtype
-from rayquant.methods.registry import method_of
+from rayquant.methods.registry import mode_of
 from rayquant.models.structure import LayerStructure
 
 STAGES = "passes and statistics", "dense solves", "experts", "check rows", "other tasks"
@@ -47,8 +48,6 @@ class Rates:
 
     @classmethod
     def measured(cls) -> "Rates":
-        from rayquant.actors.device import allow_fast_products
-
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         size, octets = 8192 if device.type == "cuda" else 2048, torch.ones(2, 256 << 20, dtype=torch.uint8)
         allow_fast_products(fast_dtype(device))
@@ -68,7 +67,7 @@ class Rates:
 def floors(plan: Plan, row_length: int, check_lengths: list[int], head_weights: int, rates: Rates) -> Counter[str]:
     """Seconds, by stage. Only matrix products and one read of the weights count: rounding and norms are free."""
     method, tokens, seconds = plan.recipe.method, plan.execution.tokens, Counter()
-    streams = {"nothing": 0, "both": 2}.get(method_of(plan.recipe).calibrates_on, 1)
+    streams = mode_of(plan.recipe).models
 
     def statistics(rows: int, columns: int) -> int:
         """For a token: one triangle of the Gram matrix, and with two streams their drift."""

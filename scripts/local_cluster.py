@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rayquant.actors.startup import LOOPBACK, environment, loopback_environment
+from rayquant.actors.ray_session import LOOPBACK, environment, loopback_environment
 
 STORE_BYTES = 1 << 30
 

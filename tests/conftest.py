@@ -10,7 +10,7 @@ from outputs import digests
 
 import rayquant
 from rayquant.actors import pool
-from rayquant.actors.launcher import Launcher, Placement
+from rayquant.actors.placement import Launcher, Placement
 from rayquant.events import Notice
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -46,10 +46,12 @@ def warm_launcher(spare_actors):
 
     class WarmLauncher(Launcher):
         def __init__(self, settings, threads):
-            super().__init__(settings.model_copy(update={"workers": None, "expert_workers": None}), threads=1)
-            # Actors that share the GPU, if there is one, and leave the CPUs to commands.
-            gpus = 0.2 if self.placement.gpus else 0
-            self.settings, self.placement, self.kinds = settings, Placement(settings.workers or 1, gpus, 0), {}
+            unplaced = settings.model_copy(update={"workers": None, "expert_workers": None, "device": "cpu"})
+            super().__init__(unplaced, threads=1)
+            # Actors that reserve no CPUs, and so leave those to commands.
+            self.settings = settings
+            self.placement = Placement(settings.workers or 1, "cpu")
+            self.kinds = {}
 
         def wanted(self):
             experts = self.settings.expert_workers or 0
@@ -110,7 +112,7 @@ def rows_file(tmp_path_factory):
 
 
 class Job:
-    """One small MoE job, with shards enough for several lanes, and the bytes that it gives undisturbed."""
+    """One small MoE job, with shards enough for several groups, and the bytes that it gives undisturbed."""
 
     def __init__(self, source, out, rows, wanted):
         self.source, self.out, self.rows, self.wanted = source, out, rows, wanted

@@ -7,9 +7,9 @@ import tiny
 import torch
 from outputs import config_of, distance, float_model, float_tensors, load_strictly, report_of, tensors_of
 
-from rayquant.actors import stream_tasks
-from rayquant.actors.messages import Lane, Weights
 from rayquant.models.hf.meta_model import installed
+from rayquant.tasks.forward import Embed, Forward
+from rayquant.tasks.weight_store import SourceLayer
 
 ROWS = [row[:40] for row in tiny.random_rows()[:6]] + [[5, 6, 7]]
 TOKENS = sum(map(len, ROWS))
@@ -42,7 +42,7 @@ class Family:
         """Invariants 1 and 2. Returns the layers' structures."""
         out = self.folder / f"unrounded-{method}"
         with in_process.job_done(self.source, out, **self.settings, method=method, rounding=False) as done:
-            assert distance(self._streamed_logits(done.worker), self.logits) < 1e-4, "layer by layer it differs"
+            assert distance(self._streamed_logits(done.executor), self.logits) < 1e-4, "layer by layer it differs"
         assert distance(self.logits_of(float_model(out, **self.options)), self.logits) < 1e-3, "transforms change it"
         layers, before, after = done.planner.facts.layers, tensors_of(self.source), tensors_of(out)
         if any(site.fold for layer in layers for site in layer.sites):
@@ -91,10 +91,12 @@ class Family:
         # Only the token embedding goes without saying.
         assert len(matrices - set(ignored)) <= 1, f"not declared float: {sorted(matrices - set(ignored))}"
 
-    def _streamed_logits(self, worker):
-        (activations,) = stream_tasks.embed(worker, [[self.ids.numpy()]], [0]).payloads
-        for layer in range(len(worker.plan.layers)):
-            lane = Lane(range(-1, 0), in_process.Held(activations, 0, ""))
-            (activations,) = stream_tasks.advance(worker, Weights(layer), lane).payloads
-        with installed(worker.skeleton.model, worker.outer_tensors()[0]):
-            return worker.skeleton.logits(*activations[0][0])
+    def _streamed_logits(self, executor):
+        context = executor.worker.context_for(call=None)
+        embed = Embed(range(1), [[self.ids.numpy()]], for_source=True, for_quantized=False)
+        group = executor.wait(executor.run(embed)).source
+        for layer in range(len(context.plan.layers)):
+            group = executor.wait(executor.run(Forward(SourceLayer(layer), group)))
+        (batch,) = context.store.get(group.shards[0])
+        with installed(context.skeleton.model, context.weights.source_outer()):
+            return context.skeleton.logits(*batch)

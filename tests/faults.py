@@ -5,7 +5,9 @@ import os
 import pkgutil
 import signal
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 from rayquant.actors.pool import Pool
@@ -13,42 +15,47 @@ from rayquant.actors.pool import Pool
 
 class Faults:
     def __init__(self, monkeypatch):
-        self.calls, self._hooks, call = Counter(), [], Pool._call
+        self.calls = Counter()
+        self._hooks = []
+        call = Pool._call
 
-        async def hooked(pool, order, slot, member):
-            self.calls[order.stage.name, order.stage.layer] += 1
-            hook = next((hook for hook in self._hooks if hook.applies(order.stage)), None)
+        async def hooked(pool, task, slot, actor):
+            self.calls[task.stage.name, task.stage.layer] += 1
+            hook = next((hook for hook in self._hooks if hook.applies(task.stage)), None)
             if not hook:
-                return await call(pool, order, slot, member)
+                return await call(pool, task, slot, actor)
             hook.times -= 1
-            await _called(hook.before, pool, member)
-            result = await call(pool, replace(order, task=hook.inside(order.task)), slot, member)
-            await _called(hook.after, pool, member)
+            await _called(hook.before, pool, actor)
+            result = await call(pool, _wrapped(task, hook.inside), slot, actor)
+            await _called(hook.after, pool, actor)
             return result
 
         monkeypatch.setattr(Pool, "_call", hooked)
 
-    def at(self, stage, layer, *, inside=lambda task: task, before=None, after=None, times=1):
-        """`inside` wraps the task. `before` and `after` run on the driver, and get the pool and the task's actor."""
+    def at(self, stage, layer, *, inside=lambda run: run, before=None, after=None, times=1):
+        """`inside` wraps the task's `run`. `before` and `after` run on the driver, with the pool and the actor."""
         self._hooks.append(_Hook(stage, layer, inside, before, after, times))
 
     def have_all_fired(self):
         return all(hook.times <= 0 for hook in self._hooks)
 
 
+@dataclass
 class _Hook:
-    def __init__(self, stage, layer, inside, before, after, times):
-        self.stage, self.layer, self.inside, self.before, self.after, self.times = (
-            stage,
-            layer,
-            inside,
-            before,
-            after,
-            times,
-        )
+    stage: str
+    layer: int | None
+    inside: Callable
+    before: Callable | None
+    after: Callable | None
+    times: int
 
     def applies(self, stage):
         return self.times > 0 and stage.name.startswith(self.stage) and stage.layer == self.layer
+
+
+def _wrapped(task, wrap):
+    fields = {"role": task.role, "stage": task.stage, "is_background": task.is_background}
+    return SimpleNamespace(original=task, run=wrap(task.run), **fields)
 
 
 async def _called(function, *arguments):
@@ -59,10 +66,13 @@ async def _called(function, *arguments):
 def after_call(target, action, calls=(1,)):
     """Within the task, run `action` whenever one of these `calls` of the function `target` has returned."""
 
-    def wrap(task):
-        def sabotaged(worker, *arguments):
-            owner, _, name = target.rpartition(".")
-            owner, made = pkgutil.resolve_name(owner), []
+    def wrap(run):
+        # Counted over the task's retries too.
+        made = []
+
+        def sabotaged(context):
+            owner_name, _, name = target.rpartition(".")
+            owner = pkgutil.resolve_name(owner_name)
             original = getattr(owner, name)
 
             def counted(*args, **kwargs):
@@ -73,7 +83,7 @@ def after_call(target, action, calls=(1,)):
                 return result
 
             with mock.patch.object(owner, name, counted):
-                return task(worker, *arguments)
+                return run(context)
 
         return sabotaged
 

@@ -1,21 +1,22 @@
 """Fixtures that watch a job of `in_process`, or act in the middle of one."""
 
-import in_process
 import pytest
+
+from rayquant.tasks.local import LocalExecutor
 
 
 @pytest.fixture
 def task_hooks(monkeypatch):
     """Each is called with a task's stage before the task runs."""
     hooks = []
-    run = in_process.InProcessPool.run
+    run = LocalExecutor.run
 
-    def hooked(pool, order):
+    def hooked(executor, task, home=None):
         for hook in list(hooks):
-            hook(order.stage)
-        return run(pool, order)
+            hook(task.stage)
+        return run(executor, task, home)
 
-    monkeypatch.setattr(in_process.InProcessPool, "run", hooked)
+    monkeypatch.setattr(LocalExecutor, "run", hooked)
     return hooks
 
 

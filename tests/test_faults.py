@@ -13,16 +13,16 @@ from faults import after_call, raising, signalled
 
 from rayquant import RayquantError, status
 from rayquant.actors.failures import ActorLost
-from rayquant.actors.launcher import Launcher
+from rayquant.actors.placement import Launcher
 from rayquant.actors.pool import Pool
-from rayquant.actors.roster import Roster
+from rayquant.actors.supervisor import Supervisor
 from rayquant.events import LayerDone, TaskDone
 from rayquant.kernels.fast_path import FastPath
 from rayquant.storage import Folder
 
 STATISTICS = "rayquant.methods.statistics.Statistics.of"
 SWEEP = "rayquant.kernels.solver.columns.ColumnSolver.sweep"
-WRITE = "rayquant.actors.worker.Worker.write"
+WRITE = "rayquant.tasks.parts.write_file"
 
 
 def layers_done(job):
@@ -41,7 +41,7 @@ def test_an_actor_killed_while_it_accumulates_or_solves_costs_one_task(job, faul
 def test_activations_outlive_the_actor_that_made_them(job, faults):
     import ray
 
-    faults.at("advancing", 0, after=lambda pool, member: ray.kill(member.handle))
+    faults.at("advancing", 0, after=lambda pool, actor: ray.kill(actor.remote))
     job.finishes_unchanged(workers=1)
     done = [(event.stage.name, event.actor) for event in job.events if isinstance(event, TaskDone)]
     assert {actor for _, actor in done} == {0, 1}
@@ -73,7 +73,7 @@ def test_a_frozen_actor_is_replaced(job, faults):
 
 @pytest.mark.slow
 def test_a_task_that_hangs_in_a_live_actor_is_redone(job, faults):
-    faults.at("routing", 0, inside=lambda task: lambda *_: time.sleep(600))
+    faults.at("routing", 0, inside=lambda run: lambda *_: time.sleep(600))
     job.finishes_unchanged(workers=2, task_timeout=10)
     assert "ran for over 10 s" in job.notices
 
@@ -92,27 +92,27 @@ def test_a_task_that_always_kills_its_actor_is_given_up(job, faults):
 def test_actors_are_asked_for_until_one_survives_its_start(job, faults, monkeypatch):
     import ray
 
-    admit, doomed = Roster._admit, []
+    admit, doomed = Supervisor._start, []
 
-    async def admit_unless_doomed(roster, member):
-        if member.number > 0 and len(doomed) < 3:
-            doomed.append(member)
+    async def admit_unless_doomed(supervisor, actor):
+        if actor.number > 0 and len(doomed) < 3:
+            doomed.append(actor)
             raise ActorLost("its node ran out of host memory")
-        await admit(roster, member)
+        await admit(supervisor, actor)
 
-    monkeypatch.setattr(Roster, "_admit", admit_unless_doomed)
-    monkeypatch.setattr("rayquant.actors.roster._LONGEST_PAUSE_SECONDS", 0.1)
-    faults.at("advancing", 0, after=lambda pool, member: ray.kill(member.handle))
+    monkeypatch.setattr(Supervisor, "_start", admit_unless_doomed)
+    monkeypatch.setattr("rayquant.actors.supervisor._LONGEST_PAUSE_SECONDS", 0.1)
+    faults.at("advancing", 0, after=lambda pool, actor: ray.kill(actor.remote))
     job.finishes_unchanged(workers=1)
     assert len(doomed) == 3
     assert job.notices.count("An actor failed to start because its node ran out of host memory") == 1
 
 
 def test_a_job_that_gets_no_actor_names_why_they_failed(job, monkeypatch):
-    async def never_admit(roster, member):
+    async def never_start(supervisor, actor):
         raise ActorLost("its node ran out of host memory")
 
-    monkeypatch.setattr(Roster, "_admit", never_admit)
+    monkeypatch.setattr(Supervisor, "_start", never_start)
     with pytest.raises(RayquantError, match="failed to start, the last because its node ran out of host memory"):
         job.run(wait_for_nodes=1)
 
@@ -149,7 +149,7 @@ def test_an_actor_that_cannot_start_is_not_tried_again(cold_job, monkeypatch):
     ],
 )
 def test_an_error_in_one_group_stops_the_others_and_keeps_earlier_layers(job, faults, error, message):
-    faults.at("solving experts", 1, inside=after_call(SWEEP, raising(error)))
+    faults.at("solving experts", 1, inside=after_call(SWEEP, raising(error), calls=range(1, 99)))
     with pytest.raises(RayquantError, match=rf"While solving experts \d-\d in layer 1: {message}\."):
         job.run(workers=1)
     assert sum(count for (name, layer), count in faults.calls.items() if "experts" in name and layer == 1) == 1
@@ -160,13 +160,19 @@ def test_an_error_in_one_group_stops_the_others_and_keeps_earlier_layers(job, fa
     assert layers_done(job) == [1]
 
 
+def test_a_device_that_runs_out_of_memory_once_goes_on_with_less_cached(job, faults):
+    faults.at("solving experts", 1, inside=after_call(SWEEP, raising(torch.OutOfMemoryError("CUDA out of memory"))))
+    job.finishes_unchanged(workers=1)
+    assert "ran out of memory, so it now keeps less" in job.notices
+
+
 def test_a_full_disk_is_named_and_leaves_no_manifest(job, faults):
-    def on_a_full_disk(task):
+    def on_a_full_disk(run):
         def write_to_full_device(stream):
             with open("/dev/full", "wb", buffering=0) as device:  # noqa: PTH123
                 device.write(b"x")
 
-        return lambda worker, *_: worker.work.create("layer-0001/part", write_to_full_device)
+        return lambda context: context.assignment.work.create("layer-0001/part", write_to_full_device)
 
     faults.at("solving experts", 1, inside=on_a_full_disk)
     with pytest.raises(RayquantError, match=f"the disk that holds {job.out}/.rayquant-work is full"):
@@ -179,10 +185,10 @@ def test_a_full_disk_is_named_and_leaves_no_manifest(job, faults):
 def test_results_that_come_late_out_of_order_or_twice_change_nothing(job, monkeypatch):
     call, delays = Pool._call, random.Random(0)
 
-    async def unruly(pool, order, slot, member):
+    async def unruly(pool, task, slot, actor):
         if delays.random() < 0.5:
-            await call(pool, order, slot, member)
-        result = await call(pool, order, slot, member)
+            await call(pool, task, slot, actor)
+        result = await call(pool, task, slot, actor)
         await asyncio.sleep(delays.random() / 20)
         return result
 
@@ -218,13 +224,13 @@ def test_a_node_that_does_not_share_the_storage_is_named(job, monkeypatch, tmp_p
 
 
 def test_nan_in_the_activations_is_named(job, faults):
-    def poisoned(task):
-        def advance(worker, *arguments):
-            outcome = task(worker, *arguments)
-            outcome.payloads[0][0][0].value[0, 0] = torch.nan
-            return outcome
+    def poisoned(run):
+        def forward(context):
+            outputs = run(context)
+            context.outputs[0].make()[0].state.value[0, 0] = torch.nan
+            return outputs
 
-        return advance
+        return forward
 
     faults.at("advancing", 0, inside=poisoned)
     with pytest.raises(RayquantError, match=r"in layer 1: .* NaN or infinite"):
@@ -234,14 +240,15 @@ def test_nan_in_the_activations_is_named(job, faults):
 
 
 def test_writing_to_received_activations_leaves_the_stored_ones_alone(job, faults):
-    def scribbling(task):
-        def survey(worker, layer, sites, lane):
-            before = lane.activations.get()[0][0].value.clone()
-            lane.activations.get()[0][0].value.zero_()
-            assert torch.equal(lane.activations.get()[0][0].value, before)
-            return task(worker, layer, sites, lane)
+    def scribbling(run):
+        def observe(context):
+            shard = context.call.task.original.inputs.shards[0]
+            before = context.store.get(shard)[0].state.value.clone()
+            context.store.get(shard)[0].state.value.zero_()
+            assert torch.equal(context.store.get(shard)[0].state.value, before)
+            return run(context)
 
-        return survey
+        return observe
 
     faults.at("observing the source", 1, inside=scribbling)
     job.finishes_unchanged()

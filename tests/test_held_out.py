@@ -17,6 +17,7 @@ from rayquant.calibration.rows import Sampling, Vocabulary
 from rayquant.pipeline.planning.job_rows import read_job_rows
 from rayquant.pipeline.state.work_directory import WorkDirectory
 from rayquant.settings import Settings
+from rayquant.tasks.local import LocalExecutor
 
 
 def documents(count, length=40, seed=0):
@@ -178,18 +179,18 @@ def test_too_many_self_sampled_rows_are_refused(run, size):
 def test_layers_do_not_pile_up_behind_a_slow_commit(run, models, monkeypatch):
     begun_meanwhile = []
     layers = set()
-    run_task = in_process.InProcessPool.run
+    run_task = LocalExecutor.run
 
-    async def slow_to_compare(pool, order):
-        layers.add(order.stage.layer or 0)
-        if (order.stage.name, order.stage.layer) == ("comparing with the source", 0):
+    async def slow_to_compare(executor, task, home=None):
+        layers.add(task.stage.layer or 0)
+        if (task.stage.name, task.stage.layer) == ("comparing with the source", 0):
             # Every other task ends at once, so all that does not wait for this one gets done.
             for _ in range(5000):
                 await asyncio.sleep(0)
             begun_meanwhile.extend(layers)
-        return await run_task(pool, order)
+        return await run_task(executor, task, home)
 
-    monkeypatch.setattr(in_process.InProcessPool, "run", slow_to_compare)
-    monkeypatch.setattr(in_process.InProcessPool, "count", lambda pool, role: 4)
+    monkeypatch.setattr(LocalExecutor, "run", slow_to_compare)
+    monkeypatch.setattr(LocalExecutor, "count", lambda executor, role: 4)
     assert run(models("llama")).summary.finished
     assert max(begun_meanwhile) == 1

@@ -166,7 +166,7 @@ def test_5_bytes_do_not_depend_on_actors_or_interruptions(quantize, models, fami
 
 ON_TWO_NODES = """
 import sys, rayquant
-from rayquant.actors.startup import environment, loopback_environment
+from rayquant.actors.ray_session import environment, loopback_environment
 with loopback_environment() as home:
     from ray.cluster_utils import Cluster
     with environment({"HOME": str(home)}):

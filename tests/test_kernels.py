@@ -4,8 +4,8 @@ import pytest
 import torch
 from outputs import read_fields
 
-from rayquant.actors.device import allow_fast_products
 from rayquant.kernels import packing
+from rayquant.kernels.backend import allow_fast_products
 from rayquant.kernels.divergence import token_scores
 from rayquant.kernels.products import gram, tree_sum
 from rayquant.kernels.quantizers.registry import quantizer_of

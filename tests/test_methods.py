@@ -6,7 +6,7 @@ from outputs import distance, float_model, float_tensors, load_strictly, report_
 from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, refined, training
-from rayquant.methods.problem import Problem
+from rayquant.methods.base import Problem
 from rayquant.methods.rtn import round_plainly
 from rayquant.methods.statistics import Statistics
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rayquant import RayquantError
-from rayquant.actors.startup import environment
+from rayquant.actors.ray_session import environment
 from rayquant.events import LayerDone, Stage, TaskDone
 
 

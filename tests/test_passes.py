@@ -9,39 +9,39 @@ import tiny
 import torch
 from outputs import digests
 
-from rayquant.actors.passes import _Held
 from rayquant.models.discovery.discover import discover
 from rayquant.models.forward.partial import BatchRun
 from rayquant.models.forward.patching import StopForward, forwards_replaced
 from rayquant.models.hf.meta_model import Skeleton
+from rayquant.tasks.device_cache import DeviceCache
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "olmo2"])
 def test_whole_lean_and_dropped_passes_give_the_same_bytes(models, rows_file, tmp_path, monkeypatch, family):
-    keep, visit = _Held.keep, BatchRun._visit
+    add = DeviceCache.add
+    visit = BatchRun._visit
     attention_runs = []
 
     def counted(run, name, *args, **kwargs):
         attention_runs[-1] += name.endswith(("q_proj", "q_b_proj")) and name not in run._outputs
         return visit(run, name, *args, **kwargs)
 
-    def keep_lean(held, number, one, room_bytes):
-        one.run.make_lean()
-        keep(held, number, one, room_bytes)
+    def add_lean(cache, key, value, tensors, shrink=None):
+        add(cache, key, value, shrink() if shrink else tensors)
 
     monkeypatch.setattr(BatchRun, "_visit", counted)
     found = []
-    for name, policy in {"whole": keep, "lean": keep_lean, "dropped": lambda *_: None}.items():
-        monkeypatch.setattr(_Held, "keep", policy)
+    for name, policy in {"whole": add, "lean": add_lean, "dropped": lambda *_: None}.items():
+        monkeypatch.setattr(DeviceCache, "add", policy)
         attention_runs.append(0)
         in_process.quantize(models(family), tmp_path / name, calibration=rows_file, group_size=32)
         found.append(digests(tmp_path / name))
     assert found[0] == found[1] == found[2]
-    assert attention_runs[0] < attention_runs[1] < attention_runs[2]
+    assert attention_runs[0] <= attention_runs[1] < attention_runs[2]
 
 
 def test_a_stopped_pass_frees_its_tensors_without_the_garbage_collector():
-    module, alive = torch.nn.JobIdentity(), []
+    module, alive = torch.nn.Identity(), []
 
     def stop():
         tensor = torch.ones(1)

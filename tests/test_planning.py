@@ -133,7 +133,7 @@ def test_a_wide_solve_is_split_into_tiles_that_are_as_good(quantize, models, mon
 def test_saves_and_spill_count_against_their_disks(models, tmp_path, monkeypatch):
     rows = tiny.save_rows(tmp_path / "rows.jsonl", [[3, n % 200, n // 200, 4] * 64 for n in range(400)])
     settings = {"calibration": rows, "samples": 400, "object_store": 0.08, "spill_dir": tmp_path / "spill"}
-    monkeypatch.setattr("rayquant.actors.startup._is_connected", lambda: False)
+    monkeypatch.setattr("rayquant.actors.ray_session._is_connected", lambda: False)
     forecast = rayquant.plan(models("mixtral"), tmp_path / "out", **settings)
     assert not forecast.shortfalls
     assert forecast.spill_bytes > forecast.object_store_bytes - 0.08 * 2**30 > 0

@@ -9,7 +9,7 @@ from rayquant.actors import host_memory
 from rayquant.actors.failures import ActorLost, classified
 from rayquant.actors.host_memory import HostMemory, available_bytes
 from rayquant.actors.private_folder import private_folder
-from rayquant.actors.startup import private_spill
+from rayquant.actors.ray_session import private_spill
 from rayquant.settings import ClusterSettings
 
 GIB = 1 << 30

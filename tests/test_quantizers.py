@@ -8,7 +8,7 @@ from rayquant.kernels.quantizers.elements import E2M1, E4M3, SCALE_TYPES, Table,
 from rayquant.kernels.quantizers.registry import QUANTIZERS, quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, gptq, refined, training
-from rayquant.methods.problem import Problem
+from rayquant.methods.base import Problem
 from rayquant.methods.rtn import round_plainly
 from rayquant.methods.statistics import Statistics
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from outputs import digests
 
-from rayquant.actors.startup import LOOPBACK, loopback_environment
+from rayquant.actors.ray_session import LOOPBACK, loopback_environment
 
 pytestmark = pytest.mark.slow
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]

@@ -1,11 +1,12 @@
 import pytest
 
 from rayquant import RayquantError
-from rayquant.actors.launcher import Placement, place
-from rayquant.actors.scheduler import Near, Scheduler, Slot
-from rayquant.blueprint import Execution, Shard
-from rayquant.pipeline.planning.partition import cut_lanes
+from rayquant.actors.placement import Placement, place
+from rayquant.actors.scheduler import Scheduler, Slot
+from rayquant.job_plan import Execution, Shard
+from rayquant.pipeline.planning.partition import group_shards
 from rayquant.settings import ClusterSettings
+from rayquant.tasks.task import Near
 
 FIRST, SECOND = Slot(0, "dense"), Slot(1, "dense")
 
@@ -54,25 +55,27 @@ def test_pools_keep_to_their_own_work_until_one_is_gone():
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 5, 64])
 @pytest.mark.parametrize("count", [0, 1, 7, 16, 100])
-def test_lanes_are_aligned_bounded_and_enough(count, workers):
+def test_groups_are_aligned_bounded_and_enough(count, workers):
     execution = Execution(None, 1, 0, "bfloat16", (Shard((), 10),) * count, False, 1, 10, lane_tokens=160)
-    lanes = cut_lanes(execution, workers)
-    assert [shard for lane in lanes for shard in lane] == list(range(count))
-    size = len(lanes[0]) if len(lanes) > 1 else 16
+    groups = group_shards(execution, workers)
+    assert [shard for lane in groups for shard in lane] == list(range(count))
+    size = len(groups[0]) if len(groups) > 1 else 16
     assert size in (1, 2, 4, 8, 16)
-    assert all(lane.start % size == 0 and len(lane) <= size for lane in lanes)
-    assert len(lanes) >= min(count, workers) // 2
+    assert all(lane.start % size == 0 and len(lane) <= size for lane in groups)
+    assert len(groups) >= min(count, workers) // 2
 
 
 @pytest.mark.parametrize(
     ("nodes", "settings", "threads", "wanted"),
     [
-        ([{"CPU": 64, "GPU": 4}, {"CPU": 8}], {}, 8, Placement(4, gpus=1, cpus=0)),
-        ([{"CPU": 64, "GPU": 4}], {"device": "cpu"}, 8, Placement(8, gpus=0, cpus=8)),
-        ([{"CPU": 16}, {"CPU": 8}, {}], {}, 8, Placement(3, gpus=0, cpus=8)),
-        ([{"CPU": 2}], {"workers": 2}, 2, Placement(2, gpus=0, cpus=1)),
-        ([{"CPU": 2}], {"expert_workers": 1}, 2, Placement(2, gpus=0, cpus=1)),
-        ([{"CPU": 2}], {"workers": 16, "device": "cuda", "wait_for_nodes": 600}, 2, Placement(16, gpus=1, cpus=0)),
+        ([{"CPU": 64, "GPU": 4}, {"CPU": 8}], {}, 8, Placement(4, None)),
+        ([{"CPU": 64, "NPU": 8}], {}, 8, Placement(8, "npu")),
+        ([{"CPU": 64, "GPU": 2}], {"device": "xpu"}, 8, Placement(2, "xpu")),
+        ([{"CPU": 64, "GPU": 4}], {"device": "cpu"}, 8, Placement(8, "cpu", cpus=8)),
+        ([{"CPU": 16}, {"CPU": 8}, {}], {}, 8, Placement(3, "cpu", cpus=8)),
+        ([{"CPU": 2}], {"workers": 2}, 2, Placement(2, "cpu", cpus=1)),
+        ([{"CPU": 2}], {"expert_workers": 1}, 2, Placement(2, "cpu", cpus=1)),
+        ([{"CPU": 2}], {"workers": 16, "device": "cuda", "wait_for_nodes": 600}, 2, Placement(16, "cuda")),
     ],
 )
 def test_placement(nodes, settings, threads, wanted):
@@ -81,5 +84,5 @@ def test_placement(nodes, settings, threads, wanted):
 
 @pytest.mark.parametrize("kind", ["GPU", "CPU"])
 def test_too_few_resources_are_counted_out(kind):
-    with pytest.raises(RayquantError, match=f"3 workers need a {kind} each, and the cluster has 2"):
+    with pytest.raises(RayquantError, match=f"3 workers need (a|one) {kind} each, and the cluster has 2"):
         place([{kind: 2}], ClusterSettings(workers=3), 1)

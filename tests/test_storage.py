@@ -16,7 +16,7 @@ from outputs import digests
 
 import rayquant
 from rayquant import RayquantError
-from rayquant.actors.startup import environment
+from rayquant.actors.ray_session import environment
 from rayquant.events import LayerDone, TaskDone
 from rayquant.pipeline.source.locating import _fits_cache
 from rayquant.storage import Folder

@@ -14,7 +14,7 @@ import pytest
 from outputs import digests
 
 from rayquant import RayquantError, Stage, status
-from rayquant.actors.device import private_cluster
+from rayquant.actors.private_cluster import private_cluster
 from rayquant.pipeline.state.format_version import FORMAT_VERSION
 from rayquant.settings import Settings
 
@@ -39,17 +39,15 @@ def edit_json(file, change):
     file.write_text(json.dumps(content))
 
 
-def test_older_work_resumes_from_its_layer_and_its_activations(stored, monkeypatch):
+def test_older_work_resumes_from_its_layer_and_its_activations(stored, stages):
     def on_this_machine(plan):
         """Activations that were saved on other hardware would be dropped."""
         plan["execution"] = asdict(planner.plan(private_cluster(Settings(**in_process.ALONE))).execution)
 
     unbroken = in_process.quantize(stored / "model", stored / "unbroken", calibration=stored / "rows.jsonl", samples=3)
-    planner, stages, run = unbroken.planner, [], in_process.InProcessPool.run
+    planner = unbroken.planner
     edit_json(stored / "work" / "plan.json", on_this_machine)
-    monkeypatch.setattr(
-        in_process.InProcessPool, "run", lambda pool, order: stages.append(order.stage) or run(pool, order)
-    )
+    stages.clear()
     assert status(stored / "out").committed_layers == 1
     summary = resume(stored).summary
     assert Stage("restoring activations") in stages

@@ -18,7 +18,7 @@ from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import Rotation, rotate, times_blocks
 from rayquant.methods import eora, paroquant, refined
-from rayquant.methods.problem import Problem
+from rayquant.methods.base import Problem
 from rayquant.methods.rtn import round_plainly
 from rayquant.methods.statistics import Statistics
 from rayquant.runtime.linear import PackedLinear

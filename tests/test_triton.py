@@ -55,7 +55,7 @@ def test_grouped_products_give_the_sums_of_single_experts(fast_here, monkeypatch
     # Experts before the group, and one within it and one at its end that get no token.
     chosen = torch.tensor([0, 2, 3, 5, 6], device=DEVICE)[draws.normal(20, 5).argsort(-1)[:, :2]]
     call = ExpertCall(draws.normal(20, 16).bfloat16(), chosen, draws.normal(20, 2).sigmoid())
-    assert grouped_products.can_group(call.hidden, group.first, group.down)
+    assert grouped_products.can_group(call.hidden, group.gate_up, group.down)
     real = grouped_products.grouped_mm
     monkeypatch.setattr(
         grouped_products, "grouped_mm", lambda a, b, offs: products.append(len(a)) or real(a, b, offs=offs)

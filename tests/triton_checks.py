@@ -24,7 +24,7 @@ from rayquant.kernels.solver import columns
 from rayquant.kernels.solver.round_block import ROUND_BLOCK
 from rayquant.kernels.solver.search_block import SEARCH_BLOCK
 from rayquant.methods import refined
-from rayquant.methods.problem import Problem
+from rayquant.methods.base import Problem
 from rayquant.methods.statistics import Statistics
 
 QUANTIZERS["toy"] = ToyQuantizer

@@ -2,78 +2,66 @@
 
 import gc
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
 
-from rayquant.actors.messages import Assignment, Outcome, Usage, reception, traffic
-from rayquant.blueprint import Hardware
+from rayquant.job_plan import Hardware
 from rayquant.storage.filesystems import Credentials
-
-Task = Callable[..., Outcome[Any]]
+from rayquant.tasks.stored import Stored
+from rayquant.tasks.task import Assignment, Call
 
 
 class Actor:
-    """Tasks are functions of their arguments and of storage. All that an actor keeps between them is a cache."""
+    """A `Worker` in a process of its own. Outputs are returned, not `ray.put`, so that they outlive it."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, device_type: str | None) -> None:
+        """Without a `device_type`, it takes the kind of GPU that torch was built for."""
         if gpus := ray.get_gpu_ids():
             # Ray can be told to leave this alone, and then every actor would take the node's first GPU.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         # What these imports make lives as long as the actor, and searching it for garbage takes a second.
         gc.disable()
-        from rayquant.actors import device, transport, worker
+        from rayquant.tasks import worker
 
         gc.freeze()
         gc.enable()
-        self.devices = device
-        self.make_worker = worker.Worker
-        self.device = device.claim(threads, has_gpu=bool(gpus))
-        self.hardware = device.describe(self.device)
-        self.worker: worker.Worker | None = None
-        traffic.node = ray.get_runtime_context().get_node_id()
-        transport.register()
+        self._make_worker = worker.Worker
+        self._backend = worker.claim_device(device_type, threads)
+        self._hardware = worker.describe(self._backend)
+        self._node = ray.get_runtime_context().get_node_id()
+        self._worker: worker.Worker | None = None
 
     def describe(self) -> tuple[Hardware, str]:
-        return self.hardware, traffic.node
+        return self._hardware, self._node
 
     def assign(self, assignment: Assignment, credentials: Credentials) -> None:
         credentials.adopt()
-        self.worker = self.make_worker(assignment, self.device)
+        self._worker = self._make_worker(assignment, self._backend, _fetch, self._node)
 
     @ray.method(concurrency_group="pulse")
     def pulse(self) -> None:
         """Answered on a thread of its own, whatever task is running."""
 
     @ray.method(concurrency_group="pulse")
-    def dismiss(self) -> None:
-        if self.worker:
-            self.worker.reader.close()
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
 
-    def run(self, task: Task, arguments: tuple[Any, ...], epoch: int, upcoming: tuple[int, range] | None) -> Any:
-        """`upcoming` is the layer and experts of the task that is likely to come next."""
-        assert self.worker
-        reception.device = self.device
-        self.devices.reset_peak_memory(self.device)
-        self.worker.begin_task(epoch, upcoming)
-        return self._results(task, arguments)
+    def run(self, call: Call) -> Iterator[object]:
+        assert self._worker
+        yield from self._worker.run(call)
 
     @ray.method(concurrency_group="storage")
-    def run_beside(self, task: Task, arguments: tuple[Any, ...]) -> Any:
+    def run_beside(self, call: Call) -> Iterator[object]:
         """For a task that only moves bytes, and leaves the device and the caches alone."""
-        return self._results(task, arguments)
+        assert self._worker
+        yield from self._worker.run(call)
 
-    def _results(self, task: Task, arguments: tuple[Any, ...]) -> Iterator[Any]:
-        """Ray stores each as it comes. They are returned, not `ray.put`, so that they outlive this actor."""
-        assert self.worker
-        started = time.perf_counter()
-        receipt, payloads = task(self.worker, *arguments)
-        yield from payloads
-        seconds, peak = time.perf_counter() - started, self.devices.peak_memory(self.device)
-        yield receipt
-        yield Usage(seconds, self.worker.reader.take_count(), traffic.take_count(), peak, self.devices.notices())
+
+def _fetch(handles: Sequence[Stored[Any]]) -> list[Any]:
+    return ray.get([stored.reference for stored in handles])
 
 
 # Under another name, so that Ray sends the class by reference and not as a copy with copies of its globals.

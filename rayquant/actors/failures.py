@@ -2,19 +2,17 @@
 
 import re
 
-from rayquant.actors.messages import DamagedSave
 from rayquant.errors import RayquantError, first_line
+from rayquant.tasks.task import DamagedSave, DataLost
 
-_DEVICE_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP) (error: )?out of memory|_STATUS_ALLOC_FAILED")
-_DEVICE_FAULT = re.compile(r"((CUDA|HIP|cuDNN|cusolver) error|Triton Error \[CUDA\]):.*")
+_DEVICE_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP|XPU|NPU) (error: )?out of memory|_STATUS_ALLOC_FAILED")
+_DEVICE_FAULT = re.compile(
+    r"((CUDA|HIP|cuDNN|cusolver) error|AcceleratorError(?!: (CUDA|HIP))|Triton Error \[CUDA\]):.*"
+)
 
 
 class ActorLost(RayquantError):
     """Its task can run again on another."""
-
-
-class DataLost(RayquantError):
-    """An object is gone with its node, so work goes back to what is stored."""
 
 
 def classified(error: BaseException, spill_directory: str | None) -> RayquantError:
@@ -37,7 +35,7 @@ def classified(error: BaseException, spill_directory: str | None) -> RayquantErr
         return RayquantError(f"the object store is full, and there is no room in {where}")
     if isinstance(cause, RayquantError):
         return (DamagedSave if isinstance(cause, DamagedSave) else RayquantError)(first_line(cause))
-    # By its text, since Ray wraps an error that is raised while a stored tensor is opened.
+    # By its text, since each library and each kind of device has classes of its own.
     account = f"{type(cause).__name__}: {cause}"
     if _DEVICE_OUT_OF_MEMORY.search(account):
         return RayquantError("the device ran out of memory; lower --memory-budget")

@@ -1,59 +1,37 @@
-"""The actors of one job, as the driver sees them. A task whose actor is lost runs again on another."""
+"""The executor on Ray: the actors of one job, as the driver sees them. A task whose actor is lost runs on another."""
 
 import asyncio
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Coroutine, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from rayquant.actors.failures import ActorLost
-from rayquant.actors.launcher import Launcher, default_threads
-from rayquant.actors.messages import Assignment, Outcome, Result, Stored
-from rayquant.actors.roster import HeadLost, Member, Roster
-from rayquant.actors.scheduler import Role, Scheduler, Slot
-from rayquant.actors.startup import ray_session
-from rayquant.blueprint import Cluster, Node, SpillDisk
-from rayquant.errors import RayquantError
-from rayquant.events import Listener, Notice, Stage, TaskDone
+from rayquant.actors.placement import Launcher, default_threads
+from rayquant.actors.ray_session import ray_session
+from rayquant.actors.scheduler import Scheduler, Slot, let_others_react, rank_of
+from rayquant.actors.supervisor import ActorHandle, HeadLost, Supervisor
+from rayquant.errors import first_failure
+from rayquant.events import Listener, TaskDone
+from rayquant.job_plan import Cluster, Node, SpillDisk
 from rayquant.settings import ClusterSettings
 from rayquant.storage.filesystems import Credentials
+from rayquant.tasks.task import Assignment, CallLedger, Reply, Result, Role, Task
 
-Value = TypeVar("Value")
-_FAREWELL_SECONDS = 5
+_CLOSING_SECONDS = 5
 # Before each further attempt at a task. What kills two actors may have killed others, whose loss is not yet known.
 _RETRY_PAUSE_SECONDS = (0, 5)
 _ATTEMPTS = 1 + len(_RETRY_PAUSE_SECONDS)
 
 
-@dataclass(frozen=True)
-class Order:
-    """A call of `task(worker, *arguments)`, and how to schedule it."""
-
-    stage: Stage
-    task: Callable[..., Outcome[Any]]
-    arguments: tuple[Any, ...]
-    payloads: int = 0
-    role: Role = "dense"
-    home: Hashable | None = None
-    weight: int = 0
-    reads: tuple[int, range] | None = None
-    """A layer and some of its experts, which the actor can read ahead."""
-    spare: bool = False
-    """Whether it yields to all other work."""
-
-    @property
-    def rank(self) -> tuple[int, int, int]:
-        """Earlier layers go first, and within a layer the heavier tasks."""
-        return self.spare, self.stage.layer or 0, -self.weight
-
-
 @dataclass(eq=False)
-class _Ticket:
-    order: Order
-    result: asyncio.Future[Result[Any]]
+class _Submission:
+    task: Task[Any]
+    home: Hashable | None
+    result: asyncio.Future[Any]
     attempts: int = 0
 
 
@@ -63,29 +41,27 @@ class Pool:
     def __init__(
         self, launcher: Launcher, settings: ClusterSettings, listener: Listener, spill: SpillDisk | None
     ) -> None:
-        self.listener, self.settings = listener, settings
+        self.listener = listener
+        self._settings = settings
         self._spill = spill
-        self._scheduler: Scheduler[_Ticket] = Scheduler()
-        self._members: dict[int, Member] = {}
-        self._calls: set[asyncio.Task[None]] = set()
-        self._notices: set[str] = set()
-        self._epoch, self._loop = 0, asyncio.new_event_loop()
+        self._scheduler: Scheduler[_Submission] = Scheduler()
+        self._ledger = CallLedger(listener)
+        self._working: dict[int, ActorHandle] = {}
+        self._attempts: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._open(launcher), self._loop).result()
 
     def count(self, role: Role) -> int:
-        """The actors that now take this kind of work, and at least one."""
         return max(1, len(self._scheduler.serving(role)))
 
     def nodes(self) -> list[Node]:
-        """Those that now have working actors."""
-        actors = Counter(member.node for member in self._members.values())
+        actors = Counter(actor.node for actor in self._working.values())
         return [replace(node, actors=count) for node, count in actors.items()]
 
     def cluster(self) -> Cluster:
-        """Wait for the actors to start, and return what they run on."""
-        return replace(self.wait(self._roster.cluster()), spill=self._spill)
+        return replace(self.wait(self._supervisor.cluster()), spill=self._spill)
 
     def assign(self, assignment: Assignment) -> None:
         import ray
@@ -93,9 +69,9 @@ class Pool:
         folders = (model.folder for model in (assignment.source, assignment.candidate) if model)
         services = {folder.service for folder in (*folders, assignment.work) if folder.service}
         # The credentials go with the call itself: the object store may spill to disk, and Ray logs runtime settings.
-        self.wait(self._roster.brief(ray.put(assignment), Credentials.for_services(services)))
+        self.wait(self._supervisor.assign(ray.put(assignment), Credentials.for_services(services)))
 
-    def wait(self, job: Coroutine[Any, Any, Value]) -> Value:
+    def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
         """Run `job` to its end, or until the cluster fails."""
         try:
             return asyncio.run_coroutine_threadsafe(self._supervised(job), self._loop).result()
@@ -104,14 +80,10 @@ class Pool:
             asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
             raise
 
-    def forget(self) -> None:
-        """Have the actors drop what they keep, because work starts again from an earlier point."""
-        self._epoch += 1
-
-    async def run(self, order: Order) -> Result[Any]:
-        ticket = _Ticket(order, self._loop.create_future())
-        self._submit(ticket)
-        return await ticket.result
+    async def run(self, task: Task[Result], home: Hashable | None = None) -> Result:
+        result: asyncio.Future[Result] = self._loop.create_future()
+        self._submit(_Submission(task, home, result))
+        return await result
 
     def close(self) -> None:
         """Cancel whatever runs, and kill the actors."""
@@ -123,87 +95,87 @@ class Pool:
         failure = None if self._supervision.cancelled() else self._supervision.exception()
         if not (failure and isinstance(first_failure(failure), HeadLost)):
             with suppress(ray.exceptions.RayError):
-                ray.get(
-                    [member.handle.dismiss.remote() for member in self._members.values()], timeout=_FAREWELL_SECONDS
-                )
-            for member in self._roster.members:
-                self._roster.launcher.stop(member.handle)
+                ray.get([actor.remote.close.remote() for actor in self._working.values()], timeout=_CLOSING_SECONDS)
+            self._supervisor.stop_all()
         self._loop.close()
 
     async def _open(self, launcher: Launcher) -> None:
-        self._roster = Roster(launcher, self.settings, lambda event: self.listener(event), self._note_change)
-        self._supervision = asyncio.create_task(self._roster.supervise())
+        self._supervisor = Supervisor(launcher, self._settings, self.listener, self._note_change)
+        self._supervision = asyncio.create_task(self._supervisor.supervise())
 
-    async def _supervised(self, job: Coroutine[Any, Any, Value]) -> Value:
-        task = asyncio.create_task(job)
-        await asyncio.wait([task, self._supervision], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            task.cancel()
-            await asyncio.wait([task])
+    async def _supervised(self, job: Coroutine[Any, Any, Result]) -> Result:
+        running = asyncio.create_task(job)
+        await asyncio.wait([running, self._supervision], return_when=asyncio.FIRST_COMPLETED)
+        if not running.done():
+            running.cancel()
+            await asyncio.wait([running])
             raise first_failure(self._supervision.exception() or asyncio.CancelledError())
-        return task.result()
+        return running.result()
 
-    def _note_change(self, member: Member) -> None:
-        if member.is_working:
-            self._members[member.number] = member
-            for role in (member.role, "storage"):
-                self._scheduler.add(Slot(member.number, role))
+    def _note_change(self, actor: ActorHandle) -> None:
+        if actor.is_working:
+            self._working[actor.number] = actor
+            for role in (actor.role, "storage"):
+                self._scheduler.add(Slot(actor.number, role))
         else:
-            self._members.pop(member.number, None)
-            self._scheduler.remove(member.number)
+            self._working.pop(actor.number, None)
+            self._scheduler.remove(actor.number)
         self._dispatch()
 
-    def _submit(self, ticket: _Ticket) -> None:
-        self._scheduler.submit(ticket, ticket.order.role, ticket.order.home, ticket.order.rank)
+    def _submit(self, submission: _Submission) -> None:
+        task = submission.task
+        self._scheduler.submit(submission, task.role, submission.home, rank_of(task))
         self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        for ticket, slot in self._scheduler.assignments():
-            call = self._loop.create_task(self._attempt(ticket, slot, self._members[slot.actor]))
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
+        for submission, slot in self._scheduler.assignments():
+            attempt = self._loop.create_task(self._attempt(submission, slot, self._working[slot.actor]))
+            self._attempts.add(attempt)
+            attempt.add_done_callback(self._attempts.discard)
 
-    async def _attempt(self, ticket: _Ticket, slot: Slot, member: Member) -> None:
+    async def _attempt(self, submission: _Submission, slot: Slot, actor: ActorHandle) -> None:
         """The slot stays taken until the actor is done, even if nobody waits for the result any more."""
         try:
-            if not ticket.result.done():
-                result = await self._call(ticket.order, slot, member)
-                if not ticket.result.done():
-                    ticket.result.set_result(result)
+            if not submission.result.done():
+                result = await self._call(submission.task, slot, actor)
+                if not submission.result.done():
+                    submission.result.set_result(result)
         except Exception as error:
-            ticket.attempts += 1
-            if isinstance(error, ActorLost) and ticket.attempts < _ATTEMPTS:
-                self._loop.call_later(_RETRY_PAUSE_SECONDS[ticket.attempts - 1], self._submit, ticket)
-            elif not ticket.result.done():
-                ticket.result.set_exception(_explained(error, ticket.order.stage))
-        if member.loss.done():
-            self._scheduler.remove(member.number)
-        # After a pause, so that the tasks which waited for this one can claim the actor that holds their data.
-        await asyncio.sleep(0.001)
+            self._retry_or_fail(submission, error)
+        if actor.loss.done():
+            self._scheduler.remove(actor.number)
+        # So that the tasks which waited for this one can claim the actor that holds their data.
+        await let_others_react()
         self._scheduler.release(slot)
         self._dispatch()
 
-    async def _call(self, order: Order, slot: Slot, member: Member) -> Result[Any]:
-        started, returns = time.time(), order.payloads + 2
-        self.listener(order.stage)
-        if slot.role == "storage":
-            references = member.handle.run_beside.options(num_returns=returns).remote(order.task, order.arguments)
+    def _retry_or_fail(self, submission: _Submission, error: Exception) -> None:
+        submission.attempts += 1
+        if submission.result.done():
+            return
+        if not isinstance(error, ActorLost):
+            submission.result.set_exception(error)
+        elif submission.attempts < _ATTEMPTS:
+            self._loop.call_later(_RETRY_PAUSE_SECONDS[submission.attempts - 1], self._submit, submission)
         else:
-            upcoming = self._scheduler.reserve(slot) if order.reads else None
-            references = member.handle.run.options(num_returns=returns).remote(
-                order.task, order.arguments, self._epoch, upcoming.order.reads if upcoming else None
+            submission.result.set_exception(
+                ActorLost(f"the actor was lost {_ATTEMPTS} times, the last because {error}")
             )
-        *payloads, receipt, usage = references
-        limit = self.settings.task_timeout
-        usage = await member.answer(usage, limit, f"a task ran for over {limit:g} s; see --task-timeout")
-        receipt = await member.answer(receipt, limit, "it did not hand over a result")
-        *figures, notices = usage
-        for notice in set(notices) - self._notices:
-            self._notices.add(notice)
-            self.listener(Notice(notice))
-        self.listener(TaskDone(order.stage, slot.role, member.number, member.node.name, started, *figures))
-        stored = tuple(Stored[Any](payload, member.number, member.node_id) for payload in payloads)
-        return Result(receipt, stored, usage, member.number)
+
+    async def _call(self, task: Task[Any], slot: Slot, actor: ActorHandle) -> Any:
+        started = time.time()
+        self.listener(task.stage)
+        upcoming = self._scheduler.reserve(slot) if task.role == "experts" else None
+        method = actor.remote.run_beside if slot.role == "storage" else actor.remote.run
+        stream = method.remote(self._ledger.call(task, actor.number, upcoming.task if upcoming else None))
+        limit = self._settings.task_timeout
+        await actor.answer(stream.completed(), limit, f"a task ran for over {limit:g} s; see --task-timeout")
+        # Only now, and not asynchronously: awaiting an output would bring it to the driver's node.
+        *outputs, last = stream
+        reply: Reply = await actor.answer(last, limit, "it did not hand over a result")
+        result = self._ledger.result(reply, outputs)
+        self.listener(TaskDone(task.stage, slot.role, actor.number, actor.node.name, started, *reply.usage))
+        return result
 
 
 @contextmanager
@@ -216,21 +188,6 @@ def open_pool(settings: ClusterSettings, listener: Listener, earlier_threads: in
             yield pool
         finally:
             pool.close()
-
-
-def first_failure(error: BaseException) -> BaseException:
-    """What set off a group of failures."""
-    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def _explained(error: Exception, stage: Stage) -> Exception:
-    if not isinstance(error, RayquantError):
-        return error
-    doing = stage.name if stage.layer is None else f"{stage.name} in layer {stage.layer}"
-    lost = f"the actor was lost {_ATTEMPTS} times, the last because " if isinstance(error, ActorLost) else ""
-    explained = type(error)(f"While {doing}: {lost}{error}.")
-    explained.__cause__ = error.__cause__
-    return explained
 
 
 async def _cancel_other_tasks() -> None:

@@ -1,11 +1,15 @@
 """Which actor runs which task. Plain data, so that it is tested without a cluster."""
 
+import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from rayquant.tasks.task import Near, Role, Task
 
 Ticket = TypeVar("Ticket")
-Role = Literal["dense", "experts", "storage"]
+# Enough for a result to go through every coroutine between its task and the next.
+_REACTION_TURNS = 50
 
 
 class Slot(NamedTuple):
@@ -13,13 +17,6 @@ class Slot(NamedTuple):
 
     actor: int
     role: Role
-
-
-@dataclass(frozen=True)
-class Near:
-    """The home of a task that would like this very actor."""
-
-    actor: int
 
 
 @dataclass(eq=False)
@@ -32,7 +29,7 @@ class _Request(Generic[Ticket]):
 
 @dataclass
 class Scheduler(Generic[Ticket]):
-    """A task's `home` names what it would like to find on its actor, such as a layer or a lane's activations."""
+    """A task's `home` names what it would like to find on its actor, such as a layer or a shard group's activations."""
 
     _slots: list[Slot] = field(default_factory=list)
     _idle: set[Slot] = field(default_factory=set)
@@ -91,3 +88,14 @@ class Scheduler(Generic[Ticket]):
     def _distance(self, request: _Request[Ticket], idle: dict[int, Slot]) -> int:
         owner = self._owners.get(request.home)
         return 0 if owner in idle else 1 if owner is None else 2
+
+
+def rank_of(task: Task[Any]) -> tuple[int, int, int]:
+    """Earlier layers go first, and within a layer the costlier tasks."""
+    return task.is_background, task.stage.layer or 0, -task.cost
+
+
+async def let_others_react() -> None:
+    """By turns of the event loop and not by time, of which a busy machine may give them none."""
+    for _ in range(_REACTION_TURNS):
+        await asyncio.sleep(0)

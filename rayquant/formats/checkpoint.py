@@ -15,6 +15,7 @@ from rayquant.formats.containers.safetensors import DTYPES, Entry, Padding, Spec
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
 from rayquant.kernels.quantizers.quantized import LowRank, Quantized
+from rayquant.kernels.transfer import wait_for
 
 
 def read_bytes(entry: Entry) -> Tensor:
@@ -67,12 +68,10 @@ class Checkpoint:
     ) -> list[Tensor]:
         """`read` for several keys and indices, which waits for the device only once."""
         tensors = [self._decoded(key, device, dtype, index) for key, index in parts]
-        floats = [
-            (key, one) for (key, _), one in zip(parts, tensors, strict=True) if one.is_floating_point() and one.numel()
-        ]
-        extremes = torch.stack([end for _, one in floats for end in one.aminmax()]).tolist() if floats else []
-        for place in (place for place, extreme in enumerate(extremes) if not math.isfinite(extreme)):
-            raise RayquantError(f"The tensor {floats[place // 2][0]} holds NaN or infinite values.")
+        broken = first_not_finite(tensors)
+        if broken is not None:
+            key, _ = parts[broken]
+            raise RayquantError(f"The tensor {key} holds NaN or infinite values.")
         return tensors
 
     def _decoded(self, key: str, device: torch.device, dtype: torch.dtype, index: int | None) -> Tensor:
@@ -153,12 +152,10 @@ def file_content(tensors: Mapping[str, Tensor]) -> Tensor:
     header = bytearray(encode_header({key: spec_of(one.dtype, one.shape) for key, one in ordered.items()}))
     pieces = [torch.frombuffer(header, dtype=torch.uint8), *ordered.values()]
     sizes = [piece.nbytes for piece in pieces]
-    gpus = {piece.device for piece in pieces if piece.is_cuda}
-    content = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=bool(gpus))
+    content = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=not all(piece.is_cpu for piece in pieces))
     for piece, place in zip(pieces, content.split(sizes), strict=True):
         place.view(piece.dtype).view(piece.shape).copy_(piece.detach(), non_blocking=True)
-    for gpu in gpus:
-        torch.cuda.current_stream(gpu).synchronize()
+    wait_for(piece.device for piece in pieces)
     return content
 
 
@@ -168,6 +165,11 @@ def _with_zeros(tensor: Tensor, padding: Padding) -> Tensor:
     return wider.flatten(-2).movedim(-1, padding.axis).contiguous()
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """Without a mask as large as the tensor: the extremes are finite only if every value is."""
-    return not tensor.numel() or all(math.isfinite(extreme) for extreme in tensor.aminmax())
+def first_not_finite(tensors: Sequence[Tensor]) -> int | None:
+    """With one wait for the device, and no mask: a tensor's extremes are finite only if every value is."""
+    checked = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.numel()]
+    if not checked:
+        return None
+    extremes = torch.stack([extreme for index in checked for extreme in tensors[index].aminmax()]).view(-1, 2)
+    pairs = zip(checked, extremes.tolist(), strict=True)
+    return next((index for index, pair in pairs if not all(map(math.isfinite, pair))), None)

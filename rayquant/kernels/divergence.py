@@ -5,6 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+# That of a vector which points the opposite way. A token with tiny hidden states could otherwise set a mean alone.
+_WORST_ERROR = 2.0
+
 
 def token_scores(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Tensor:
     """[4, tokens]: KL from the source, our loss, the source's loss, and 1 where they agree on the likeliest word.
@@ -27,3 +30,10 @@ def token_scores(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Ten
     losses = totals - own.sum(0)
     best = words.gather(0, peaks.argmax(0, keepdim=True))[0]
     return torch.stack([kl, losses[1], losses[0], best[0] == best[1]])
+
+
+def relative_errors(wanted: Tensor, found: Tensor) -> Tensor:
+    """For each row, since a few tokens' huge activations would otherwise be all that is measured."""
+    wanted = wanted.double()
+    errors: Tensor = (found.double() - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+    return errors.clamp_(max=_WORST_ERROR)

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from rayquant.kernels.tile_sizes import tile_sizes
+
 # So that a large matrix needs no second copy.
 _STRIPE_ROWS = 2048
-_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 27}
 
 
 def row_chunks(values: Tensor) -> Iterator[slice]:
     """For work that passes over the same values several times: on a CPU, pieces that stay in its cache."""
-    rows = max(1, _CHUNK_ELEMENTS[values.device.type] // values.shape[1:].numel())
+    rows = max(1, tile_sizes(values.device.type).chunk_elements // values.shape[1:].numel())
     return (slice(start, start + rows) for start in range(0, len(values), rows))
 
 
@@ -32,7 +33,7 @@ def permuted(gram: Tensor, order: Tensor) -> Tensor:
 
 
 def transposed(matrices: Tensor) -> Tensor:
-    if matrices.is_cuda or matrices.mT.is_contiguous():
+    if not matrices.is_cpu or matrices.mT.is_contiguous():
         return matrices.mT.contiguous()
     # On a CPU only a single matrix is transposed in tiles that fit the cache.
     result = matrices.new_empty(matrices.mT.shape)

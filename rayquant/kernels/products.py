@@ -9,17 +9,23 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from rayquant.kernels.tile_sizes import tile_sizes
+
 # A CPU rounds each bf16 product's result to bf16. Short runs of tokens let those errors average out.
-_CPU_TOKENS_PER_PRODUCT, _CPU_TOKEN_STEP = 2048, 256
-_STRIPE_COLUMNS = {"cpu": 256, "cuda": 2048}
+_CPU_TOKENS_PER_PRODUCT = 2048
+_CPU_TOKEN_STEP = 256
 
 
 @cache
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the device multiplies it natively, else float32."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if device.type == "cpu":
+        is_native = torch.cpu._is_avx512_bf16_supported()
+    elif device.type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = torch.get_device_module(device).is_bf16_supported()
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def loose_dtype(device: torch.device) -> torch.dtype:
@@ -51,6 +57,9 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
         return (left.T @ right).float()
     if left.is_cuda:
         return torch.mm(left.T, right, out_dtype=torch.float32)
+    if not left.is_cpu:
+        # Only CUDA's product gives float32 sums of 16-bit operands.
+        return left.T.float() @ right.float()
     runs = zip(left.split(_CPU_TOKENS_PER_PRODUCT), right.split(_CPU_TOKENS_PER_PRODUCT), strict=True)
     products = (padded_rows(a, _CPU_TOKEN_STEP).T @ padded_rows(b, _CPU_TOKEN_STEP) for a, b in runs)
     total = next(products).float()
@@ -61,7 +70,8 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
 
 def gram(inputs: Tensor) -> Tensor:
     """XᵀX for [tokens, K], computing one triangle stripe by stripe."""
-    columns, stripe = inputs.shape[1], _STRIPE_COLUMNS[inputs.device.type]
+    columns = inputs.shape[1]
+    stripe = tile_sizes(inputs.device.type).hessian_columns
     result = inputs.new_empty(columns, columns, dtype=torch.float32)
     for start in range(0, columns, stripe):
         stop = start + stripe
@@ -97,7 +107,8 @@ class TreeSum(Generic[Term]):
         return self._pending.pop()
 
     def _merge_last_two(self) -> None:
-        last, total = self._pending.pop(), self._pending.pop()
+        last = self._pending.pop()
+        total = self._pending.pop()
         self._pending.append(operator.iadd(total, last))
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from rayquant.kernels.products import fast_dtype
 from rayquant.kernels.quantizers.base import Quantizer
 from rayquant.kernels.quantizers.search import search_grid
-from rayquant.methods.problem import Problem, Solution, Tie
-from rayquant.methods.sampling import spread_rows
+from rayquant.methods.base import Problem, Solution, Tie
+from rayquant.methods.subsample import spread_rows
 
 RATIOS = 20
 CLIP_FACTORS = tuple(1 - step / 20 for step in range(10))
@@ -24,7 +24,7 @@ _MAX_SCALE = 100.0
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     statistics = problem.statistics
     assert statistics.magnitude is not None
-    matrices = zip(problem.weight, statistics.gram, tie(statistics.magnitude), strict=True)
+    matrices = zip(problem.weight, statistics.hessian, tie(statistics.magnitude), strict=True)
     return torch.stack([_best_scales(*matrix, tie, problem.quantizer, problem.weight_term) for matrix in matrices])
 
 
@@ -37,7 +37,7 @@ def solve(problem: Problem) -> Solution:
     rows = slice(None) if problem.feeds_softmax is None else ~problem.feeds_softmax
     # Floats may also gain from a larger scale.
     factors = CLIP_FACTORS + tuple(factor for factor in quantizer.factors if factor > 1)
-    for index, hessian in enumerate(problem.statistics.gram):
+    for index, hessian in enumerate(problem.statistics.hessian):
         weight = problem.weight[index][rows]
         if problem.clip and len(weight):
             loss = partial(_block_loss, _diagonal_blocks(hessian, quantizer))

@@ -9,15 +9,15 @@ import torch
 from rayquant.kernels.quantizers.search import search_weighted_grids
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, damping_diagonal, factorise
-from rayquant.methods.problem import Problem, Solution
+from rayquant.methods.base import Problem, Solution
 
 
 def solve(problem: Problem) -> Solution:
-    diagonal = problem.statistics.energy
+    diagonal = problem.statistics.hessian_diag
     damping = torch.full_like(diagonal[:, :1], problem.damping)
     diagonal = diagonal + damping_diagonal(diagonal, damping)
     weakest_first = diagonal.argsort(dim=-1, stable=True)
-    factor = factorise(problem.statistics.gram, damping, weakest_first)
+    factor = factorise(problem.statistics.hessian, damping, weakest_first)
 
     outer = problem.outer_scales()
     solver = ColumnSolver(problem.weight, outer, weakest_first.flip(-1), problem.quantizer)

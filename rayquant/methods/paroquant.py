@@ -13,8 +13,8 @@ from torch import Tensor
 from rayquant.kernels.rotation import Rotation, times_blocks
 from rayquant.kernels.solver.factor import damped, factorise
 from rayquant.methods import refined
-from rayquant.methods.problem import Problem, Solution
-from rayquant.methods.sampling import spread_rows
+from rayquant.methods.base import Problem, Solution
+from rayquant.methods.subsample import spread_rows
 
 _STEPS, _ROWS_PER_STEP, _MOST_ROWS = 40, 256, 4096
 _ANGLE_RATE, _SCALE_RATE, _MAX_SCALE = 0.12, 0.04, 32.0
@@ -25,10 +25,10 @@ _FINAL_DAMPING = 1e-3
 def solve(problem: Problem) -> Solution:
     """The matrices of a batch share one rotation."""
     # Before the rotation, which spreads an outlier channel's energy over the diagonal of its whole group.
-    gram = damped(problem.statistics.gram, refined.shrinkage(problem.statistics))
+    gram = damped(problem.statistics.hessian, refined.shrinkage(problem.statistics))
     rotation = _fit(problem, _group_costs(gram, problem.scheme.group_size))
     blocks = rotation.for_inputs()
-    statistics = replace(problem.statistics, gram=times_blocks(times_blocks(gram, blocks).mT, blocks))
+    statistics = replace(problem.statistics, hessian=times_blocks(times_blocks(gram, blocks).mT, blocks))
     del gram
     turned = replace(problem, weight=times_blocks(problem.weight, rotation.for_weights()), statistics=statistics)
     solution = refined.solve(turned, damping=_FINAL_DAMPING)

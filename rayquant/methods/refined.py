@@ -3,39 +3,70 @@
 docs/methods.md has the reasons for each step, and what it is worth.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from rayquant.kernels import int8
+from rayquant.kernels.products import loose_dtype
 from rayquant.kernels.quantizers.base import Quantizer
 from rayquant.kernels.quantizers.search import search_weighted_grids
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal, factorise
 from rayquant.kernels.solver.triangular import divided, gains_by_blocks
-from rayquant.methods.problem import Problem, Solution, Tie
-from rayquant.methods.sampling import spread_rows
+from rayquant.methods.base import Problem, Solution, Tie
 from rayquant.methods.statistics import Statistics
+from rayquant.methods.subsample import spread_rows
 
 _LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.22, 2.0
 # The refit is a regression on noisy targets, so it is held back more than the rounding is.
 _RIDGE = 2.0
+_LEAST_SCALE_TOKENS = 16384
+_SCALE_TOKENS_PER_COLUMN = 8
+_LONGEST_STRIDE = 15
 # A group's step follows its largest weight. This norm is a smooth stand-in for that.
 _RANGE_POWER = 8
 _SCALE_ROWS, _SCALE_ITERATIONS, _MAX_SCALE = 4096, 12, 32.0
 
 
+def scale_statistics(source_inputs: Tensor, all_tokens: int) -> Statistics:
+    """Channel scales need only a sample of the tokens. An odd stride meets every position in rows of 2^k tokens."""
+    wanted_tokens = max(_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN * source_inputs.shape[1])
+    odd_stride = max(0, all_tokens // wanted_tokens - 1) | 1
+    sample = Statistics.with_magnitude(source_inputs[:: min(odd_stride, _LONGEST_STRIDE)].contiguous())
+    return replace(sample, tokens=torch.full_like(sample.tokens, len(source_inputs)))
+
+
+def paired_statistics(inputs: Tensor, source_inputs: Tensor, scales: Tensor | None) -> Statistics:
+    """For a linear that is to give the source's outputs. Of the two, only `inputs` has the `scales` folded in."""
+    return Statistics.of(inputs, source_inputs if scales is None else source_inputs / scales.to(inputs.dtype))
+
+
+def residual_statistics(
+    inputs: Tensor, source_inputs: Tensor, scales: Tensor | None, source_weight: Tensor, residual_error: Tensor
+) -> Statistics:
+    """For a linear that adds to the residual stream, and so is also to make up for that stream's error.
+
+    The drift of its outputs has fewer rows than that of its inputs, and is all that a refit needs.
+    """
+    drift = source_inputs - inputs if scales is None else source_inputs.addcmul(inputs, -scales.to(inputs.dtype))
+    return Statistics.of(inputs, error=linear(drift, source_weight).add_(residual_error))
+
+
 def shrinkage(statistics: Statistics) -> Tensor:
     """[B, 1]: how far to pull a Gram matrix toward its diagonal. The fewer tokens for each column, the further."""
-    columns_per_token = statistics.gram.shape[1] / statistics.tokens.clamp(min=1)[:, None]
+    columns_per_token = statistics.hessian.shape[1] / statistics.tokens.clamp(min=1)[:, None]
     return (_LEAST_SHRINKAGE + columns_per_token).clamp(max=_MOST_SHRINKAGE)
 
 
 def refit(weight: Tensor, statistics: Statistics) -> Tensor:
     """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
-    factor = factorise(statistics.gram, _RIDGE * shrinkage(statistics)).lower
+    factor = factorise(statistics.hessian, _RIDGE * shrinkage(statistics)).lower
     # In blocks, a GPU's solve runs on its tensor cores.
-    in_blocks = weight.is_cuda or gains_by_blocks(weight.device)
-    return divided(statistics.pull(weight), factor, in_blocks).add_(weight)
+    in_blocks = not weight.is_cpu or gains_by_blocks(weight.device)
+    return divided(_missing_correlation(weight, statistics), factor, in_blocks).add_(weight)
 
 
 def channel_scales(problem: Problem, tie: Tie) -> Tensor:
@@ -45,7 +76,7 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     the other columns have made up for what they can. Rounding the activations adds `‖x / s‖_4² · ‖W s‖²`.
     """
     scheme, power, weight = problem.scheme, _RANGE_POWER, spread_rows(problem.weight, _SCALE_ROWS)
-    costs, energy = _column_costs(problem.statistics), problem.statistics.energy
+    costs, energy = _column_costs(problem.statistics), problem.statistics.hessian_diag
     grouped = problem.quantizer.grouped
     unit = costs.mean(-1, keepdim=True)
     costs, energy = grouped(costs / unit), energy / unit
@@ -79,10 +110,10 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | No
     """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
     quantizer, statistics, shares = problem.quantizer, problem.statistics, shrinkage(problem.statistics)
     shares = shares if damping is None else shares.fill_(damping)
-    energy = statistics.energy + damping_diagonal(statistics.energy, shares)
+    energy = statistics.hessian_diag + damping_diagonal(statistics.hessian_diag, shares)
     weakest_first = _weakest_group_first(energy, quantizer)
     # Each of these matrices takes the place of the one before, since one may be a gigabyte.
-    upper, fallbacks = factorise(statistics.gram, shares, weakest_first)
+    upper, fallbacks = factorise(statistics.hessian, shares, weakest_first)
     upper = upper.mT.flip(1, 2)
     outer = problem.outer_scales()
     solver = ColumnSolver(problem.weight, outer, weakest_first.flip(-1), quantizer)
@@ -95,16 +126,26 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | No
         pivots = upper.diagonal(dim1=1, dim2=2).square()
         solver.sweep_choosing_grids(as_feedback(upper), pivots, factors)
     del upper
-    feedback = as_feedback(damped(statistics.gram, shares, solver.order))
+    feedback = as_feedback(damped(statistics.hessian, shares, solver.order))
     for _ in range(sweeps):
         solver.sweep(feedback, revisit=True)
     return Solution(solver.result(), fallbacks)
 
 
+def _missing_correlation(weight: Tensor, statistics: Statistics) -> Tensor:
+    """[B, N, K]: what `weight` leaves missing from the source's outputs, times the inputs."""
+    if statistics.input_drift is None:
+        assert statistics.output_drift is not None
+        return statistics.output_drift
+    dtype = loose_dtype(weight.device)
+    missing = (weight.to(dtype) @ statistics.input_drift.to(dtype)).float()
+    return missing if statistics.output_drift is None else missing.add_(statistics.output_drift)
+
+
 def _column_costs(statistics: Statistics) -> Tensor:
     """[B, K]: the squared pivots of the Gram matrix."""
-    order = statistics.energy.argsort(dim=-1, stable=True)
-    pivots = factorise(statistics.gram, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
+    order = statistics.hessian_diag.argsort(dim=-1, stable=True)
+    pivots = factorise(statistics.hessian, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
     return torch.empty_like(pivots).scatter_(1, order, pivots)
 
 

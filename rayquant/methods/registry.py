@@ -3,22 +3,25 @@ from functools import partial
 from typing import Protocol
 
 from rayquant.methods import awq, gptq, paroquant, refined
-from rayquant.methods.problem import Method
+from rayquant.methods.base import Method
+from rayquant.methods.recipe import CalibrationMode
 
-_REFINED = Method("both", refined.solve, refined.channel_scales, refined.refit)
+_REFINED = Method(CalibrationMode.PAIRED, refined.solve, refined.channel_scales, refined.refit)
 METHODS = {
-    "rtn": Method("nothing"),
-    "awq": Method("source", awq.solve, awq.channel_scales),
-    "gptq": Method("quantized", gptq.solve),
+    "rtn": Method(CalibrationMode.DATA_FREE, hessian_copies=0, weight_copies=4),
+    "awq": Method(CalibrationMode.SOURCE_INPUTS, awq.solve, awq.channel_scales, hessian_copies=2, weight_copies=4),
+    "gptq": Method(CalibrationMode.SEQUENTIAL, gptq.solve, weight_copies=6),
     "refined": _REFINED,
-    "tuned": replace(_REFINED, solve=partial(refined.solve, grids=16, sweeps=2)),
-    "paroquant": replace(_REFINED, solve=paroquant.solve),
+    "tuned": replace(_REFINED, solve=partial(refined.solve, grids=16, sweeps=2), weight_copies=12),
+    "paroquant": replace(_REFINED, solve=paroquant.solve, hessian_copies=5, weight_copies=9),
     # What sets it apart is its scheme, whose 8-bit activations the channel scales allow for.
     "qqq": _REFINED,
 }
 
 
-class Choice(Protocol):
+class MethodChoice(Protocol):
+    """Settings, or a recipe."""
+
     @property
     def method(self) -> str: ...
 
@@ -26,7 +29,7 @@ class Choice(Protocol):
     def adapter_rank(self) -> int: ...
 
 
-def method_of(job: Choice) -> Method:
-    """An adapter needs Gram matrices even where the rounding needs none."""
-    method = METHODS[job.method]
-    return replace(method, calibrates_on="source") if job.adapter_rank and not method.solve else method
+def mode_of(job: MethodChoice) -> CalibrationMode:
+    mode = METHODS[job.method].mode
+    # An adapter needs Hessians even where the rounding needs none.
+    return CalibrationMode.SOURCE_INPUTS if job.adapter_rank and mode is CalibrationMode.DATA_FREE else mode

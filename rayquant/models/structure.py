@@ -128,6 +128,9 @@ class LayerStructure:
         blocks = (name for name in self.reusable if any(linear.startswith(f"{name}.") for linear in first_linears))
         return next(blocks, None)
 
+    def is_in_attention(self, site: Site) -> bool:
+        return f"{site.tap}.".startswith(f"{self.token_mixer}.")
+
     def lead_of(self, site: Site) -> str:
         """The consumer that the site's channel scales are chosen for."""
         return self.experts.module if self.experts and site.feeds_experts else site.linears[0].name

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 from rayquant.actors.pool import open_pool
-from rayquant.actors.startup import is_shared
+from rayquant.actors.ray_session import is_shared
 from rayquant.calibration.readers.locating import check_sources
 from rayquant.events import Evaluation, Forecast, Listener, Notice, Stage, Summary
 from rayquant.pipeline.monitoring.event_stream import EventStream
@@ -47,7 +47,7 @@ def plan(model: PathLike, out: PathLike | None, settings: Settings) -> Forecast:
     source = Source.open(model, download=False, trusted=settings.trust_remote_code, revision=revision)
     with ExitStack() as stack:
         pool = stack.enter_context(open_pool(settings, EventStream())) if is_shared(settings) else None
-        from rayquant.actors.device import private_cluster
+        from rayquant.actors.private_cluster import private_cluster
         from rayquant.pipeline.planning.forecast import forecast
         from rayquant.pipeline.planning.planner import Planner
 

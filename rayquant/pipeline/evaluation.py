@@ -3,12 +3,11 @@
 from collections import deque
 from collections.abc import Awaitable
 
-from rayquant.actors.messages import Assignment, StoredModel, Weights
-from rayquant.actors.pool import Pool
-from rayquant.blueprint import Plan
 from rayquant.calibration.rows import Row, Sampling, read_rows
 from rayquant.errors import RayquantError
 from rayquant.events import Evaluation, LayerCheck, LayerDone, Notice, Started
+from rayquant.job_plan import Plan
+from rayquant.pipeline.activations import Activations
 from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.planning.mlp_padding import widened, widths_of
@@ -19,22 +18,23 @@ from rayquant.pipeline.planning.model_info import (
     vocabulary_of,
     with_own_names,
 )
-from rayquant.pipeline.planning.partition import cut_lanes, plan_execution
+from rayquant.pipeline.planning.partition import group_shards, plan_execution
 from rayquant.pipeline.source import Source
-from rayquant.pipeline.streams import Streams
 from rayquant.settings import EvalSettings
+from rayquant.tasks.task import Assignment, Executor, StoredModel
+from rayquant.tasks.weight_store import QuantizedLayer
 
 _DEFAULT_LENGTH = 512
 
 
-def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Pool) -> Evaluation:
+def evaluate(source: Source, candidate: Source, settings: EvalSettings, executor: Executor) -> Evaluation:
     source = with_own_names(source)
     candidate = with_own_names(candidate)
     checkpoint = checkpoint_of(candidate)
     vocabulary = vocabulary_of(source)
     length = vocabulary.row_length(settings.seq_len, _DEFAULT_LENGTH)
     sampling = Sampling(samples=settings.samples, seq_len=length)
-    rows, _ = read_rows(settings.text, vocabulary, sampling, notify=lambda remark: pool.listener(Notice(remark)))
+    rows, _ = read_rows(settings.text, vocabulary, sampling, notify=lambda remark: executor.listener(Notice(remark)))
     facts = ModelFacts.of(source)
     if (source := widened(source, facts, widths_of(candidate.config))).paddings:
         facts = ModelFacts.of(source)
@@ -42,29 +42,30 @@ def evaluate(source: Source, candidate: Source, settings: EvalSettings, pool: Po
         names = matched_names(facts.namer, checkpoint, facts.layers)
     except RayquantError as error:
         raise RayquantError(f"{candidate.folder} is not a checkpoint of {source.folder}: {error}") from None
-    cluster = pool.cluster()
+    cluster = executor.cluster()
     execution = plan_execution(settings, cluster.hardware, cluster.threads, facts, [len(row) for row in rows])
     plan = Plan(None, execution, facts.dtype, facts.layers, facts.names, None)
     original = StoredModel(source.folder, source.entries, source.quantization, facts.names, source.paddings)
-    ours = StoredModel(candidate.folder, candidate.entries, candidate.quantization, names)
+    quantized = StoredModel(candidate.folder, candidate.entries, candidate.quantization, names)
     name = source.name_with(candidate.name_with())
-    pool.assign(Assignment(plan, source.config, original, ours, candidate.folder, "config.json", name, source.trusted))
-    return drive(pool, lambda tasks: _compare(tasks, plan, rows))
+    work = candidate.folder
+    executor.assign(Assignment(plan, source.config, original, quantized, work, "config.json", name, source.trusted))
+    return drive(executor, lambda tasks: _compare(tasks, plan, rows))
 
 
 async def _compare(tasks: Dispatcher, plan: Plan, rows: list[Row]) -> Evaluation:
     tasks.listener(Started(len(plan.layers), 0))
-    workers = tasks.pool.count("dense")
-    streams = Streams.embedded(tasks, cut_lanes(plan.execution, workers), plan.execution.shards, rows)
+    workers = tasks.executor.count("dense")
+    activations = Activations.embedded(tasks, group_shards(plan.execution, workers), plan.execution.shards, rows)
     under_way: deque[Awaitable[LayerCheck]] = deque()
     checks = []
     for layer in range(len(plan.layers)):
-        check, streams = compare_layer(tasks, streams, Weights(layer, ()))
+        check, activations = compare_layer(tasks, QuantizedLayer(layer), activations)
         under_way.append(check)
         while under_way and (len(under_way) > workers or layer == len(plan.layers) - 1):
             checks.append(await under_way.popleft())
             tasks.listener(LayerDone(checks[-1].layer, 0, checks[-1]))
-    scores = scores_of(await compare_logits(tasks, streams))
+    scores = scores_of(await compare_logits(tasks, activations))
     if not scores:
         raise RayquantError("The text has no row of two or more tokens, so there is nothing to predict.")
     return Evaluation(scores, len(rows), tuple(checks))

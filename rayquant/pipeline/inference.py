@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rayquant.errors import RayquantError
 from rayquant.formats.containers.safetensors import read_json
+from rayquant.kernels.backend import accelerator_type, open_backend
 from rayquant.models.hf import generation
 from rayquant.models.hf.config import load_config, load_tokenizer
 from rayquant.models.hf.meta_model import Skeleton
@@ -21,9 +21,8 @@ from rayquant.storage import Folder
 
 @quiet_transformers()
 def load(source: Source, settings: LoadSettings) -> Any:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise RayquantError("There is no CUDA device.")
-    device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    default_type = accelerator_type() if torch.accelerator.is_available() else "cpu"
+    device = open_backend(settings.device or default_type).device
     config = load_config(source.folder, source.config, source.trusted)
     own = model_dtype(source, config)
     # On a CPU, torch's 4-bit kernel is some forty times slower in float16.

@@ -1,27 +1,33 @@
 """The driver's loop over the layers: begin each as early as its inputs allow, then check and commit them in order."""
 
+import asyncio
 import time
-from asyncio import Task
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from rayquant.actors import storage_tasks
-from rayquant.actors.messages import DamagedSave, Solved, Weights
-from rayquant.blueprint import Plan
 from rayquant.errors import RayquantError
-from rayquant.events import LayerDone, Notice, Stage
-from rayquant.methods.registry import method_of
+from rayquant.events import LayerDone, Notice
+from rayquant.job_plan import Plan
+from rayquant.methods.registry import mode_of
+from rayquant.pipeline.activations import Activations, forwarded
 from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_of
-from rayquant.pipeline.dispatch import Dispatcher, supervised
-from rayquant.pipeline.layer_steps import LayerSteps, stamped
+from rayquant.pipeline.dispatch import Dispatcher
+from rayquant.pipeline.expert_steps import ExpertSteps
+from rayquant.pipeline.layer_steps import LayerSteps
 from rayquant.pipeline.monitoring.stage_clock import StageClock
 from rayquant.pipeline.planning.job_rows import JobRows
+from rayquant.pipeline.planning.memory import LayerMemory
 from rayquant.pipeline.planning.output_tensors import Conversion
-from rayquant.pipeline.planning.partition import cut_lanes, cut_shards, save_interval
+from rayquant.pipeline.planning.partition import cut_shards, group_shards, save_interval
+from rayquant.pipeline.schedules import SCHEDULES
 from rayquant.pipeline.state.work_directory import Commit, Save, WorkDirectory, save_folder
-from rayquant.pipeline.streams import Streams
 from rayquant.settings import Settings
+from rayquant.tasks.part_files import WrittenPart
+from rayquant.tasks.parts import ConvertTensors
+from rayquant.tasks.task import DamagedSave
+from rayquant.tasks.weight_store import QuantizedLayer, SourceLayer
 
 _ROWS_WITH_LOGPROBS = 8
 
@@ -40,96 +46,112 @@ class LayerLoop:
     clock: StageClock
 
     async def run(self, tasks: Dispatcher, rows: JobRows) -> None:
+        self._tasks = tasks
         self._rows = rows
         self._check_shards = cut_shards([len(row) for row in rows.checks])
-        self._lanes = cut_lanes(self.plan.execution, tasks.pool.count("dense"))
+        self._groups = group_shards(self.plan.execution, tasks.executor.count("dense"))
         self._last_save = time.monotonic()
-        streams = await self._catch_up(tasks)
-        under_way: deque[Task[None]] = deque()
+        self._saving: asyncio.Task[None] | None = None
+        schedule = SCHEDULES[mode_of(self.settings)]
+        activations = await self._catch_up()
+        uncommitted: deque[asyncio.Task[None]] = deque()
         for layer in range(len(self.commits), self.end):
-            streams = self._fitted_to_pool(tasks, streams)
+            activations = self._regrouped_for_pool(activations)
             converted = tasks.start(convert(tasks, layer, self.conversions.get(layer, ())))
-            solved, streams = await LayerSteps(tasks, self.plan, method_of(self.settings), layer).begin(streams)
-            previous = under_way[-1] if under_way else None
-            under_way.append(tasks.start(self._commit(tasks, layer, converted, solved, streams, previous)))
-            while len(under_way) > self._most_uncommitted(tasks):
-                await under_way.popleft()
-        await tasks.gathered(under_way)
+            steps = LayerSteps(tasks, self.plan, layer)
+            solved, activations = await schedule(steps, ExpertSteps(steps), activations)
+            previous = uncommitted[-1] if uncommitted else None
+            # A copy, since the next layer's schedule empties its own.
+            uncommitted.append(tasks.start(self._commit(layer, converted, solved, replace(activations), previous)))
+            while len(uncommitted) > LayerMemory(self.plan, layer, tasks.executor.nodes()).layers_in_flight:
+                await uncommitted.popleft()
+        await tasks.gathered(uncommitted)
 
-    def _most_uncommitted(self, tasks: Dispatcher) -> int:
-        """Each holds its outputs until it is checked and saved, so this bounds the activations behind a slow commit.
-
-        A pipeline needs a layer for each actor. Otherwise the one layer's outputs are the next one's inputs.
-        """
-        return tasks.pool.count("dense") if method_of(self.settings).is_pipelined else 1
-
-    async def _catch_up(self, tasks: Dispatcher) -> Streams:
+    async def _catch_up(self) -> Activations:
         """Start from the latest sound activations, and replay the committed layers since."""
-        first, streams, self._checks = await self._restore(tasks)
+        first, activations = await self._restore()
         for layer in range(first, len(self.commits)):
-            streams = streams.advanced(tasks, layer, self.commits[layer].parts)
-            await self._checked(tasks, layer, self.commits[layer])
-            await streams.pairs()
-        return streams
+            commit = self.commits[layer]
+            activations = Activations(
+                forwarded(self._tasks, SourceLayer(layer), activations.source),
+                forwarded(self._tasks, QuantizedLayer(layer, commit.parts), activations.quantized),
+            )
+            await self._checked(layer, commit)
+            await activations.arrival()
+        return activations
 
-    async def _restore(self, tasks: Dispatcher) -> tuple[int, Streams, Streams]:
-        check_lanes = [range(len(self._check_shards))] if self._check_shards else []
-
-        async def restored(own: Dispatcher, save: Save) -> tuple[int, Streams, Streams]:
-            checks = Streams.restored(own, check_lanes, save.checks)
-            return save.next_layer, Streams.restored(own, self._lanes, save.calibration), checks
-
-        while save := self.work.latest_save():
+    async def _restore(self) -> tuple[int, Activations]:
+        """The layer that the activations are the inputs of, and those. The check rows' go to `_checks`."""
+        tasks = self._tasks
+        check_groups = [range(len(self._check_shards))] if self._check_shards else []
+        while save := await tasks.in_storage_thread(self.work.latest_save):
             try:
-                return await supervised(tasks.pool, lambda own: restored(own, save))
+                self._checks = await tasks.apart(partial(Activations.restored, groups=check_groups, saved=save.checks))
+                restore = partial(Activations.restored, groups=self._groups, saved=save.calibration)
+                return save.next_layer, await tasks.apart(restore)
             except DamagedSave:
                 tasks.listener(Notice(f"The activations saved before layer {save.next_layer} are damaged."))
-                self.work.drop_saves(after=save.next_layer - 1)
-        needed, shards = method_of(self.settings).calibrates_on, self.plan.execution.shards
-        streams = Streams.embedded(tasks, self._lanes, shards, self._rows.calibration, needed)
-        return 0, streams, Streams.embedded(tasks, check_lanes, self._check_shards, self._rows.checks)
+                await tasks.in_storage_thread(partial(self.work.drop_saves, after=save.next_layer - 1))
+        shards = self.plan.execution.shards
+        activations = Activations.embedded(tasks, self._groups, shards, self._rows.calibration, mode_of(self.settings))
+        self._checks = Activations.embedded(tasks, check_groups, self._check_shards, self._rows.checks)
+        return 0, activations
 
-    def _fitted_to_pool(self, tasks: Dispatcher, streams: Streams) -> Streams:
-        """Actors that have joined get lanes of their own."""
-        old, self._lanes = self._lanes, cut_lanes(self.plan.execution, tasks.pool.count("dense"))
-        return streams if old == self._lanes else streams.regrouped(tasks, old, self._lanes)
+    def _regrouped_for_pool(self, activations: Activations) -> Activations:
+        """Actors that have joined get shard groups of their own."""
+        old = self._groups
+        self._groups = group_shards(self.plan.execution, self._tasks.executor.count("dense"))
+        return activations if old == self._groups else activations.regrouped(self._tasks, old, self._groups)
 
     async def _commit(
         self,
-        tasks: Dispatcher,
         layer: int,
-        converted: Awaitable[Commit],
-        solved: Awaitable[Commit],
-        outputs: Streams,
-        previous: Task[None] | None,
+        converted: Awaitable[list[WrittenPart]],
+        solved: Awaitable[list[WrittenPart]],
+        outputs: Activations,
+        previous: asyncio.Task[None] | None,
     ) -> None:
         if previous:
             await previous
-        commit, is_last = await self._checked(tasks, layer, await solved), layer == len(self.plan.layers) - 1
+        is_last = layer == len(self.plan.layers) - 1
+        commit = await self._checked(layer, Commit.of(await solved))
         if is_last and commit.check:
-            commit = await self._scored(tasks, commit)
-        commit = replace(commit, parts=(*(await converted).parts, *commit.parts), stage_seconds=self.clock.take())
-        self.work.commit(layer, commit)
+            commit = await self._scored(commit)
+        parts = (*Commit.of(await converted).parts, *commit.parts)
+        commit = replace(commit, parts=parts, stage_seconds=self.clock.take())
+        await self._tasks.in_storage_thread(partial(self.work.commit, layer, commit))
         self.commits.append(commit)
-        self.on_commit(layer, commit)
-        tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
+        passed_on = self._tasks.in_storage_thread(partial(self.on_commit, layer, commit))
+        self._tasks.listener(LayerDone(layer, sum(bool(record.fallback) for record in commit.records), commit.check))
         stop_if_blown_up(commit, self.settings)
-        save_every = save_interval(self.plan) if self.settings.save_every is None else self.settings.save_every
-        if not is_last and (layer + 1 == self.end or time.monotonic() - self._last_save >= save_every):
-            folder = save_folder(layer + 1)
-            rows = await outputs.saved(tasks, f"{folder}/rows")
-            self.work.commit_save(Save(layer + 1, rows, await self._checks.saved(tasks, f"{folder}/checks")))
+        await passed_on
+        if not is_last and self._is_save_due(layer):
+            if self._saving:
+                await self._saving
             self._last_save = time.monotonic()
+            self._saving = self._tasks.start(self._save(layer + 1, outputs, self._checks))
 
-    async def _checked(self, tasks: Dispatcher, layer: int, commit: Commit) -> Commit:
-        if not self._checks.ours:
+    def _is_save_due(self, layer: int) -> bool:
+        interval = save_interval(self.plan) if self.settings.save_every is None else self.settings.save_every
+        return layer + 1 == self.end or time.monotonic() - self._last_save >= interval
+
+    async def _save(self, next_layer: int, activations: Activations, checks: Activations) -> None:
+        """Later layers are committed meanwhile."""
+        folder = save_folder(next_layer)
+        saved = await activations.save(self._tasks, f"{folder}/rows")
+        saved_checks = await checks.save(self._tasks, f"{folder}/checks")
+        await self._tasks.in_storage_thread(partial(self.work.commit_save, Save(next_layer, saved, saved_checks)))
+        self._last_save = time.monotonic()
+
+    async def _checked(self, layer: int, commit: Commit) -> Commit:
+        if not self._check_shards:
             return commit
-        check, self._checks = compare_layer(tasks, self._checks, Weights(layer, commit.parts))
+        check, self._checks = compare_layer(self._tasks, QuantizedLayer(layer, commit.parts), self._checks)
         return replace(commit, check=await check)
 
-    async def _scored(self, tasks: Dispatcher, commit: Commit) -> Commit:
+    async def _scored(self, commit: Commit) -> Commit:
         """Scores without a standard error are not published. They only tell whether the model is ruined."""
-        found = await compare_logits(tasks, self._checks, keep_logprobs=self._rows.give_a_score)
+        found = await compare_logits(self._tasks, self._checks, keep_logprobs=self._rows.give_a_score)
         scores = scores_of(found)
         if not (scores and self._rows.give_a_score):
             return replace(commit, scores=scores and replace(scores, kl_error=None))
@@ -139,13 +161,9 @@ class LayerLoop:
         return replace(commit, scores=scores, logprobs=logprobs)
 
 
-async def convert(tasks: Dispatcher, layer: int | None, conversions: Sequence[Conversion]) -> Commit:
+async def convert(tasks: Dispatcher, layer: int | None, conversions: Sequence[Conversion]) -> list[WrittenPart]:
     """Nothing waits for these but the commit, so they fill time that actors would spend idle."""
-    stage = Stage("converting tensors", layer)
-    results = await tasks.gathered(
-        tasks.run(stage, storage_tasks.convert, layer, keys, spare=True) for keys in conversions
-    )
-    return Commit.of([Solved(result.receipt.part, stamped(result.receipt.records, result)) for result in results])
+    return await tasks.gathered(tasks.run(ConvertTensors(layer, recipes)) for recipes in conversions)
 
 
 def stop_if_blown_up(commit: Commit, settings: Settings) -> None:

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from rayquant.actors.messages import Assignment, StoredModel
-from rayquant.actors.pool import Pool
-from rayquant.blueprint import Cluster, Plan
 from rayquant.errors import RayquantError
 from rayquant.events import Notice, Report, Stage, Started, Summary
-from rayquant.methods.registry import method_of
+from rayquant.job_plan import Cluster, Plan
+from rayquant.methods.registry import mode_of
 from rayquant.pipeline.calibration_rows import all_rows
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.layer_loop import LayerLoop, convert
@@ -38,6 +36,7 @@ from rayquant.pipeline.state.file_names import JOB_FILE, PROGRESS_FILE
 from rayquant.pipeline.state.lease import Lease
 from rayquant.pipeline.state.work_directory import Commit
 from rayquant.reporting.provenance import Provenance
+from rayquant.tasks.task import Assignment, Executor, StoredModel
 
 OnCommit = Callable[[int | None, Commit], None]
 """Gets a layer's number, or None for the tensors outside the layers."""
@@ -47,7 +46,7 @@ class Job:
     """Making one reads the data and the model's structure, and writes nothing."""
 
     def __init__(self, request: Request, events: EventStream, started: float) -> None:
-        """The pool that it runs on must report to the same `events`."""
+        """The executor that it runs on must report to the same `events`."""
         self.settings = request.settings
         self.out = request.out
         self.work = request.work
@@ -74,17 +73,17 @@ class Job:
     def source(self) -> Source:
         return self.planner.source
 
-    def run(self, pool: Pool) -> Summary:
-        plan = self._plan(pool.cluster())
+    def run(self, executor: Executor) -> Summary:
+        plan = self._plan(executor.cluster())
         self._download()
         with self._holding_folders() as out, self._monitored(), self.source.files.unchanged():
-            pool.assign(self._assignment(plan))
-            self._commits = resume(self.work, pool, plan, self.settings, self.events)
+            executor.assign(self._assignment(plan))
+            self._commits = resume(self.work, executor, plan, self.settings, self.events)
             early_end = self._early_end()
             if early_end is not None:
-                self._run_layers(pool, plan, early_end)
+                self._run_layers(executor, plan, early_end)
                 return self._stopped_summary(early_end)
-            weights = self._run_and_assemble(pool, plan, out)
+            weights = self._run_and_assemble(executor, plan, out)
             self._write_other_files(out, weights)
         return self._conclude()
 
@@ -132,7 +131,7 @@ class Job:
 
     @contextmanager
     def _monitored(self) -> Iterator[None]:
-        self.events.eta = Eta(method_of(self.settings).is_pipelined, self.planner.layer_weights())
+        self.events.eta = Eta(mode_of(self.settings).is_pipelined, self.planner.layer_weights())
         progress = ProgressFile(self.out, self.settings.method, self.layers)
         failure = None
         try:
@@ -156,17 +155,17 @@ class Job:
             ends.append(committed + self.settings.pilot)
         return min(ends, default=None)
 
-    def _run_and_assemble(self, pool: Pool, plan: Plan, out: OutputFolder) -> WrittenWeights:
+    def _run_and_assemble(self, executor: Executor, plan: Plan, out: OutputFolder) -> WrittenWeights:
         with WeightFileWriter(out) as writer:
             file_bytes = self.settings.shard_size * 10**6
             assembler = Assembler(self.planner.output_spec, self.source, self.work.folder, writer, file_bytes)
             for layer, commit in enumerate(self._commits):
                 assembler.add(layer, commit)
-            self._run_layers(pool, plan, self.layers, assembler.add)
+            self._run_layers(executor, plan, self.layers, assembler.add)
             self.events(Stage("assembling"))
             return assembler.finish()
 
-    def _run_layers(self, pool: Pool, plan: Plan, end: int, assemble: OnCommit | None = None) -> None:
+    def _run_layers(self, executor: Executor, plan: Plan, end: int, assemble: OnCommit | None = None) -> None:
         """Commit the layers before `end`. The tensors outside the layers are converted only to `assemble` them."""
         commits = self._commits
         conversions = self.planner.output_spec.tensors.conversions
@@ -174,9 +173,9 @@ class Job:
         loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit, self._clock)
 
         async def convert_outer_tensors(tasks: Dispatcher) -> None:
-            commit = await convert(tasks, None, conversions.get(None, ()))
+            commit = Commit.of(await convert(tasks, None, conversions.get(None, ())))
             self._outer_commits.append(commit)
-            on_commit(None, commit)
+            await tasks.in_storage_thread(lambda: on_commit(None, commit))
 
         async def run(tasks: Dispatcher) -> None:
             if assemble and not self._outer_commits:
@@ -186,7 +185,7 @@ class Job:
                 self.events(Started(self.layers, len(commits)))
                 await loop.run(tasks, rows)
 
-        drive(pool, run, lambda: len(commits))
+        drive(executor, run, lambda: len(commits))
 
     def _write_other_files(self, out: OutputFolder, weights: WrittenWeights) -> None:
         spec = self.planner.output_spec

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from rayquant.actors.startup import is_shared
+from rayquant.actors.ray_session import is_shared
 from rayquant.calibration.readers.locating import check_sources
 from rayquant.errors import RayquantError
 from rayquant.pipeline.monitoring.trace import TraceFile

@@ -1,19 +1,19 @@
 """Finding the committed layers that a run can go on from."""
 
-from rayquant.actors import storage_tasks
-from rayquant.actors.pool import Pool
-from rayquant.blueprint import Plan
-from rayquant.events import Listener, Notice, Stage
+from rayquant.events import Listener, Notice
+from rayquant.job_plan import Plan
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.layer_loop import stop_if_blown_up
 from rayquant.pipeline.state.work_directory import Commit, WorkDirectory
 from rayquant.settings import Settings
+from rayquant.tasks.parts import VerifyParts
+from rayquant.tasks.task import Executor
 
 
-def resume(work: WorkDirectory, pool: Pool, plan: Plan, settings: Settings, listener: Listener) -> list[Commit]:
+def resume(work: WorkDirectory, executor: Executor, plan: Plan, settings: Settings, listener: Listener) -> list[Commit]:
     """The layers before the first that is missing or damaged. Later work followed from that one, and is dropped."""
     layers = len(plan.layers)
-    commits = _intact(work.commits(), pool)
+    commits = _intact(work.commits(), executor)
     if work.drop_layers(len(commits), layers):
         listener(Notice(f"The saved layer {len(commits)} is damaged, so work restarts there."))
     for commit in commits:
@@ -29,10 +29,9 @@ def resume(work: WorkDirectory, pool: Pool, plan: Plan, settings: Settings, list
     return commits
 
 
-def _intact(commits: list[Commit], pool: Pool) -> list[Commit]:
+def _intact(commits: list[Commit], executor: Executor) -> list[Commit]:
     async def verify(tasks: Dispatcher) -> list[bool]:
-        checks = (tasks.run(Stage("verifying"), storage_tasks.verify, one.parts, role="storage") for one in commits)
-        return [result.receipt for result in await tasks.gathered(checks)]
+        return await tasks.gathered(tasks.run(VerifyParts(commit.parts)) for commit in commits)
 
-    are_intact = drive(pool, verify)
+    are_intact = drive(executor, verify)
     return commits if all(are_intact) else commits[: are_intact.index(False)]

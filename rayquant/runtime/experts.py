@@ -10,7 +10,7 @@ from rayquant.models.forward.experts import ExpertGroup, call_experts
 
 
 class _LinearGroup(ExpertGroup):
-    def project_first(self, index: int, inputs: Tensor) -> Tensor:
+    def project_gate_up(self, index: int, inputs: Tensor) -> Tensor:
         *firsts, _ = self.module.packed[index]
         return torch.cat([projection(inputs) for projection in firsts], -1)
 

@@ -10,11 +10,9 @@ from torch.nn.functional import linear, pad
 from rayquant.formats.codecs import scaled_floats
 from rayquant.kernels import int4, packing
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.tile_sizes import tile_sizes
 from rayquant.runtime.rotation import InputRotation
 
-# A chunk stays in a CPU's cache, and keeps an accelerator busy.
-_CPU_CHUNK_WEIGHTS = 1 << 21
-_ACCELERATOR_CHUNK_WEIGHTS = 1 << 26
 # Past this many tokens it is quicker to decode the weights for an ordinary product.
 _MOST_KERNEL_TOKENS = 256
 
@@ -38,8 +36,8 @@ class PackedWeight(nn.Module):
 
     def chunks(self, rows: slice) -> Iterator[slice]:
         """Few enough rows to decode at once. An empty range is one chunk."""
-        weights = _CPU_CHUNK_WEIGHTS if self.words.is_cpu else _ACCELERATOR_CHUNK_WEIGHTS
-        step = max(1, weights // self.columns // int4.BLOCK_ROWS) * int4.BLOCK_ROWS
+        at_once = tile_sizes(self.words.device.type).decoded_weights
+        step = max(1, at_once // self.columns // int4.BLOCK_ROWS) * int4.BLOCK_ROWS
         starts = range(rows.start, max(rows.stop, rows.start + 1), step)
         return (slice(start, min(start + step, rows.stop)) for start in starts)
 

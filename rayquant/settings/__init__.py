@@ -68,6 +68,7 @@ def _from_names(value: Any) -> Any:
 
 Engine = Literal["vllm", "sglang", "transformers", "rayquant"]
 EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
+DeviceType = Literal["cpu", "cuda", "xpu", "npu"]
 Revision = Annotated[str | None, Field(min_length=1, max_length=255)]
 Location = Annotated[str | None, Field(max_length=4096), BeforeValidator(_from_path)]
 
@@ -94,9 +95,9 @@ class ClusterSettings(BaseModel):
         gt=0,
         le=10**6,
         description="GiB that an actor may spend on activations and expert groups. "
-        "By default 4 on a CPU, and 60% of a GPU's memory.",
+        "By default 4 on a CPU, and 80% of a GPU's memory.",
     )
-    device: Literal["cpu", "cuda"] | None = Field(None, description="By default GPUs, if the cluster has any now.")
+    device: DeviceType | None = Field(None, description="By default the accelerators that the cluster has now, if any.")
     expert_workers: int | None = Field(
         None,
         ge=1,
@@ -394,7 +395,7 @@ class LoadSettings(BaseModel):
 
     model_config = ClusterSettings.model_config
 
-    device: Literal["cpu", "cuda"] | None = Field(None, description="By default a GPU, if there is one.")
+    device: DeviceType | None = Field(None, description="By default the accelerator, if there is one.")
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, BeforeValidator(_dtype_name)] = Field(
         None,
         description="Of the activations and the float weights. "

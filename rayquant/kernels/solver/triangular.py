@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rayquant.kernels.products import loose_dtype, of_slices
+from rayquant.kernels.tile_sizes import tile_sizes
 
 # Blocks grow with the matrix, since each reads all that is done so far.
 _BLOCK, _COLUMNS_PER_STEP = 64, 4096
-_SOLVE_BLOCK = {"cpu": 128, "cuda": 512}
 
 
 def gains_by_blocks(device: torch.device) -> bool:
@@ -45,7 +45,7 @@ def divided(rows: Tensor, lower: Tensor, in_blocks: bool) -> Tensor:
         whole: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True).mT
         return whole
     dtype = loose_dtype(rows.device)
-    step = _SOLVE_BLOCK[rows.device.type]
+    step = tile_sizes(rows.device.type).triangular_columns
     result, loose, factor = torch.empty_like(rows), torch.empty_like(rows, dtype=dtype), lower.to(dtype)
     blocks = [slice(start, start + step) for start in range(0, lower.shape[1], step)]
     inverses = [_inverse(lower[:, block, block]) for block in blocks]

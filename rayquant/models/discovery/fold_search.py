@@ -27,7 +27,7 @@ def find_fold(probe: Probe, site: Site, earlier: Site | None, experts: Experts |
 
 def expert_scales_fold(group: ExpertGroup) -> bool:
     """Whether an expert's up projection can undo scales on its down projection."""
-    inputs = _AMPLIFICATION * (_random_scales(8, group.first.shape[-1]) - 1)
+    inputs = _AMPLIFICATION * (_random_scales(8, group.gate_up.shape[-1]) - 1)
     rescaled = group.rescaled(None, _random_scales(len(group.ids), group.down.shape[-1]))
     return agree(rescaled.outputs(0, inputs), group.outputs(0, inputs))
 

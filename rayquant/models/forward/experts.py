@@ -52,11 +52,11 @@ class ExpertGroup:
 
     module: Any
     ids: Sequence[int]
-    first: Tensor
+    gate_up: Tensor
     """[E, 2I, H], or [E, I, H] without a gate."""
     down: Tensor
     """[E, H, I]"""
-    first_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     rounds_inputs: bool = False
     """Whether each projection takes int8 activations."""
@@ -66,16 +66,16 @@ class ExpertGroup:
         """From the module's own layout. `read` gives these experts' slices of the parameter with that name."""
         name = "gate_up_proj" if module.has_gate else "up_proj"
         first, down = read(name), read("down_proj")
-        first_bias, down_bias = (read(f"{name}_bias"), read("down_proj_bias")) if module.has_bias else (None, None)
+        gate_up_bias, down_bias = (read(f"{name}_bias"), read("down_proj_bias")) if module.has_bias else (None, None)
         if module.is_transposed:
             first, down = first.mT.contiguous(), down.mT.contiguous()
         if module.has_gate and not module.is_concatenated:
             first = _gate_before_up(first)
-            first_bias = None if first_bias is None else _gate_before_up(first_bias)
-        return cls(module, ids, first, down, first_bias, down_bias)
+            gate_up_bias = None if gate_up_bias is None else _gate_before_up(gate_up_bias)
+        return cls(module, ids, first, down, gate_up_bias, down_bias)
 
-    def project_first(self, index: int, inputs: Tensor) -> Tensor:
-        return self._project(index, self._as_multiplied(inputs), self.first, self.first_bias)
+    def project_gate_up(self, index: int, inputs: Tensor) -> Tensor:
+        return self._project(index, self._as_multiplied(inputs), self.gate_up, self.gate_up_bias)
 
     def project_down(self, index: int, inputs: Tensor) -> Tensor:
         return self._project(index, self._as_multiplied(inputs), self.down, self.down_bias)
@@ -88,7 +88,7 @@ class ExpertGroup:
 
     def activations(self, index: int, inputs: Tensor) -> Tensor:
         """The input of the down projection of this group's `index`-th expert."""
-        projected = self.project_first(index, inputs)
+        projected = self.project_gate_up(index, inputs)
         if self.module.has_gate and not self.module.is_concatenated:
             projected = torch.stack(projected.chunk(2, -1), -1).flatten(-2)
         activate = self.module._apply_gate if self.module.has_gate else self.module.act_fn
@@ -122,11 +122,11 @@ class ExpertGroup:
     def rescaled(self, input_scales: Tensor | None, down_scales: Tensor) -> "ExpertGroup":
         """In float32, for inputs divided by `input_scales` [H], and with `down_scales` [E, I] moved from up to down."""
         divisors = torch.cat([torch.ones_like(down_scales), down_scales], -1) if self.module.has_gate else down_scales
-        first = self.first.to(torch.float32, copy=True).div_(divisors[..., None])
+        first = self.gate_up.to(torch.float32, copy=True).div_(divisors[..., None])
         down = self.down.to(torch.float32, copy=True).mul_(down_scales[:, None])
-        bias = None if self.first_bias is None else (self.first_bias / divisors).to(self.first_bias.dtype)
+        bias = None if self.gate_up_bias is None else (self.gate_up_bias / divisors).to(self.gate_up_bias.dtype)
         return replace(
-            self, first=first if input_scales is None else first.mul_(input_scales), down=down, first_bias=bias
+            self, gate_up=first if input_scales is None else first.mul_(input_scales), down=down, gate_up_bias=bias
         )
 
 
@@ -150,7 +150,7 @@ def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> l
         for call, total in zip(calls, sums, strict=True):
             # A subclass projects in a way of its own.
             is_plain = type(group) is ExpertGroup and isinstance(group.ids, range) and group.ids.step == 1
-            add = _add_grouped if is_plain and can_group(call.hidden, group.first, group.down) else _add_singly
+            add = _add_grouped if is_plain and can_group(call.hidden, group.gate_up, group.down) else _add_singly
             add(total, call, group)
     return sums
 

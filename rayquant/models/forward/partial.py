@@ -48,16 +48,21 @@ class BatchRun:
         """The state behind the layer if its routed experts give `expert_sum`, or zero."""
         return self._forward(None, expert_sum)
 
-    def slim(self) -> None:
+    def drop_inputs(self) -> None:
         """Drop the sites' inputs, and keep all that the layer's output needs."""
         experts = self.layer.structure.experts
         self._inputs = {tap: value for tap, value in self._inputs.items() if experts and tap == experts.module}
 
-    def keep_only_mixed_tokens(self) -> None:
-        """Drop all but attention's output, which costs the most to make again for its size."""
-        mixer = self.layer.structure.token_mixer
-        self._inputs = {}
-        self._outputs = {name: value for name, value in self._outputs.items() if name == mixer}
+    def make_lean(self, needs_attention_inputs: bool) -> None:
+        """Keep only attention's output or its last linear's input, which cost the most to make again for their size."""
+        attention = self.layer.structure.token_mixer or ""
+        last_site = self._tails.get(attention)
+        if last_site and last_site.tap in self._inputs and (needs_attention_inputs or attention not in self._outputs):
+            self._inputs = {last_site.tap: self._inputs[last_site.tap]}
+            self._outputs = {}
+        else:
+            self._inputs = {}
+            self._outputs = {name: value for name, value in self._outputs.items() if name == attention}
 
     def held_tensors(self) -> list[Tensor]:
         return list(tensors_in([self.call.args, self.call.kwargs, self._inputs, self._outputs]))
@@ -87,7 +92,7 @@ class BatchRun:
                 self._forget_inside(block)
             raise StopForward
         site = self._tails.get(name)
-        if site and site.tail and site.tap in self._inputs:
+        if site and site.tail and site.tap in self._inputs and not holds_stop:
             output = self.layer.module.get_submodule(site.tap)(self._inputs[site.tap][0])
             if site.tail.tuple_length:
                 output = (output, *[None] * (site.tail.tuple_length - 1))
@@ -111,8 +116,8 @@ class ShardRun:
         self._expert_call: weakref.ref[ExpertCall] | None = None
         self._expert_rows: list[int] = []
         """Of each batch."""
-        self.is_lean = False
-        """Whether `outputs` leaves nothing behind but attention's output."""
+        self._is_lean = False
+        self._needs_attention_inputs = False
 
     def input_of(self, tap: str) -> Tensor:
         return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
@@ -137,22 +142,28 @@ class ShardRun:
         """The state behind the layer for each batch. `expert_sum` has a row for each of an `expert_call`'s."""
         sums = [None] * len(self._runs) if expert_sum is None else expert_sum.split(self._expert_rows)
         outputs = [run.output(part) for run, part in zip(self._runs, sums, strict=True)]
-        if self.is_lean:
+        if self._is_lean:
             self.make_lean()
         return outputs
 
-    def make_lean(self) -> None:
-        self.is_lean = True
-        for run in self._runs:
-            run.keep_only_mixed_tokens()
+    def expand(self, needs_attention_inputs: bool) -> None:
+        """Remember all that is computed, until `make_lean`."""
+        self._is_lean = False
+        self._needs_attention_inputs = needs_attention_inputs
 
-    def held_bytes(self) -> int:
-        storages = (tensor.untyped_storage() for run in self._runs for tensor in run.held_tensors())
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-    def slim(self) -> None:
+    def make_lean(self) -> list[Tensor]:
+        """Now, and after each call of `outputs`. Returns what is still held."""
+        self._is_lean = True
         for run in self._runs:
-            run.slim()
+            run.make_lean(self._needs_attention_inputs)
+        return self.held_tensors()
+
+    def held_tensors(self) -> list[Tensor]:
+        return [tensor for run in self._runs for tensor in run.held_tensors()]
+
+    def drop_inputs(self) -> None:
+        for run in self._runs:
+            run.drop_inputs()
 
     def output_rows(self) -> Tensor:
         """The layer's hidden states without its routed experts."""

@@ -59,10 +59,10 @@ class WeightReader:
             return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.skeleton.dtype)
 
         first, down = names.projections[:-1], names.projections[-1:]
-        first_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
+        gate_up_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
         rounds_inputs = checkpoint.rounds_inputs(f"{names.module(ids[0], down[0])}.weight")
         return ExpertGroup(
-            module, ids, stack(first, "weight"), stack(down, "weight"), first_bias, down_bias, rounds_inputs
+            module, ids, stack(first, "weight"), stack(down, "weight"), gate_up_bias, down_bias, rounds_inputs
         )
 
     def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:

@@ -1,12 +1,8 @@
 """Where a job's time went."""
 
-import re
 from collections import defaultdict
 
 from rayquant.events import Event, TaskDone
-
-# Some stages name their module or their experts' numbers, which would make hundreds of kinds.
-_STAGE_KIND = re.compile(r"(?:observing|scaling|solving)(?: experts\b| the source)?|.*")
 
 
 class StageClock:
@@ -17,7 +13,7 @@ class StageClock:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, TaskDone):
-            self._seconds[_STAGE_KIND.findall(event.stage.name)[0]] += event.seconds
+            self._seconds[event.stage.kind or event.stage.name] += event.seconds
 
     def take(self) -> dict[str, float]:
         """The sums since the last call."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rayquant.actors.startup import SPILL_DISK_LIMIT
+from rayquant.actors.ray_session import SPILL_DISK_LIMIT
 from rayquant.storage import Folder
 from rayquant.units import size_text
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
-from rayquant.actors.startup import SPILL_THRESHOLD
-from rayquant.blueprint import Cluster, Plan
+from rayquant.actors.ray_session import SPILL_THRESHOLD
 from rayquant.events import Forecast, Share
 from rayquant.formats import engines
+from rayquant.job_plan import Cluster, Plan
 from rayquant.pipeline.planning.attention_memory import attention_bytes_per_token
 from rayquant.pipeline.planning.disk_space import DiskNeed, disk_shortfalls
 from rayquant.pipeline.planning.memory import Footprint

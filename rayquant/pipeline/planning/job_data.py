@@ -10,7 +10,8 @@ import numpy as np
 from rayquant.calibration.held_out import HELD_OUT_LENGTH, HELD_OUT_ROWS, LEAST_SCORED_ROWS
 from rayquant.calibration.rows import Row, Sampling, Vocabulary, digest
 from rayquant.errors import RayquantError
-from rayquant.methods.registry import method_of
+from rayquant.methods.recipe import CalibrationMode
+from rayquant.methods.registry import mode_of
 from rayquant.pipeline.planning.earlier_run import EarlierRun
 from rayquant.pipeline.planning.job_rows import JobRows, read_as_first_release, read_job_rows, shortened
 from rayquant.pipeline.planning.model_info import ModelFacts, vocabulary_of
@@ -51,7 +52,7 @@ class JobData:
     @classmethod
     def read(cls, settings: Settings, source: Source, facts: ModelFacts, earlier: EarlierRun) -> "JobData":
         vocabulary = vocabulary_of(source)
-        calibrates = method_of(settings).calibrates_on != "nothing"
+        calibrates = mode_of(settings) is not CalibrationMode.DATA_FREE
         tokens = _wanted_tokens(settings, facts)
         is_of_first_release = bool(earlier.digests) and not earlier.digests.keys() & _READING.keys()
         read = read_as_first_release if is_of_first_release else read_job_rows

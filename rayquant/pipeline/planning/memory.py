@@ -6,27 +6,28 @@ from dataclasses import dataclass
 
 import torch
 
-from rayquant.actors.check_tasks import POSITIONS
-from rayquant.actors.routing_tasks import PRIOR_TOKENS
-from rayquant.blueprint import Node, Plan
-from rayquant.methods.registry import method_of
-from rayquant.models.structure import Experts, LayerStructure, Site
-from rayquant.pipeline.planning.partition import LANE_VALUES, cut_lanes
+from rayquant.actors.ray_session import SPILL_THRESHOLD
+from rayquant.job_plan import Node, Plan
+from rayquant.kernels.tile_sizes import tile_sizes
+from rayquant.methods.moe.refined import PRIOR_TOKENS
+from rayquant.methods.recipe import CalibrationMode
+from rayquant.methods.registry import METHODS, mode_of
+from rayquant.models.structure import Experts, Site
+from rayquant.pipeline.planning.partition import group_shards
 
-# Python, torch, transformers and Ray in an actor's process; on a GPU, the CUDA context and libraries' workspaces.
-_BASE_BYTES = {"cpu": 550 << 20, "cuda": 1 << 30}
+# Python, torch, transformers and Ray in an actor's process; on an accelerator, its context and libraries' workspaces.
+_CPU_BASE_BYTES = 550 << 20
+_ACCELERATOR_BASE_BYTES = 1 << 30
 # Freed blocks that the allocator cannot reuse.
-_FRAGMENTATION, _RETAINED_BYTES = 1.15, 2 << 30
-# Float32 copies of its Gram matrix and of its weights that a solve holds at once.
-_SOLVER_COPIES = {"rtn": (0, 4), "awq": (2, 4), "gptq": (3, 6), "refined": (3, 7), "tuned": (3, 12)}
-_SOLVER_COPIES |= {"qqq": _SOLVER_COPIES["refined"], "paroquant": (5, 9)}
+_FRAGMENTATION = 1.15
+_RETAINED_BYTES = 2 << 30
 _STORE_SHARE_OF_ROWS = 0.7
 
 
 @dataclass(frozen=True)
 class Footprint:
     actor_bytes: int
-    """At its peak: a GPU's memory, or a CPU actor's own."""
+    """At its peak: an accelerator's memory, or a CPU actor's own."""
     store_bytes: int
     """Over the whole cluster. What does not fit spills to disk."""
     save_bytes: int
@@ -41,118 +42,154 @@ class Footprint:
         `score_bytes` is what attention takes for a batch, beside its inputs and outputs.
         """
         kinds = {(layer, tuple(plan.solved_groups(index))): index for index, layer in enumerate(plan.layers)}
-        layers = [_Layer(plan, index, workers) for index in kinds.values()]
-        value = layers[0].value
+        layers = [LayerMemory(plan, index, nodes, workers) for index in kinds.values()]
+        device = plan.execution.hardware.device
+        value_bytes = layers[0].value_bytes
         in_layers = max(layer.actor_bytes(score_bytes) for layer in layers)
         # The head comes last, with a few rows of logits, when the allocator still holds the layers' smaller blocks.
-        logits = 3 * 4 * POSITIONS[plan.execution.hardware.device] * outer_weights / layers[0].hidden
-        at_the_end = min(in_layers, _RETAINED_BYTES) + value * outer_weights + logits
-        peak = max(in_layers, at_the_end, 2 * value * sampled_weights)
+        logits = 3 * 4 * tile_sizes(device).logit_positions * outer_weights / plan.layers[0].hidden
+        at_the_end = min(in_layers, _RETAINED_BYTES) + value_bytes * outer_weights + logits
+        peak = max(in_layers, at_the_end, 2 * value_bytes * sampled_weights)
+        base = _CPU_BASE_BYTES if device == "cpu" else _ACCELERATOR_BASE_BYTES
         return cls(
-            actor_bytes=int(_BASE_BYTES[plan.execution.hardware.device] + _FRAGMENTATION * peak),
-            store_bytes=int(max(layer.store_bytes(nodes) for layer in layers)),
-            save_bytes=max(layer.stream_bytes() for layer in layers),
+            actor_bytes=int(base + _FRAGMENTATION * peak),
+            store_bytes=int(max(layer.store_bytes for layer in layers)),
+            save_bytes=max(layer.activation_bytes for layer in layers),
         )
 
 
-def gathers_rows_ahead(plan: Plan, layer: int, nodes: Sequence[Node]) -> bool:
-    """Whether each expert group gets a copy of its rows, instead of reading the lanes. The result is the same."""
-    return _Layer(plan, layer, max(1, sum(node.actors for node in nodes))).gathers_rows_ahead(nodes)
+class LayerMemory:
+    """The driver also decides by this how to run a layer on the nodes that it has now. No result depends on that."""
 
-
-class _Layer:
-    def __init__(self, plan: Plan, index: int, workers: int) -> None:
+    def __init__(self, plan: Plan, index: int, nodes: Sequence[Node], workers: int | None = None) -> None:
         assert plan.recipe
-        self.plan, self.index, self.recipe, self.execution = plan, index, plan.recipe, plan.execution
-        self.structure: LayerStructure = plan.layers[index]
-        self.value: int = getattr(torch, plan.execution.compute_dtype).itemsize
-        self.method = method_of(plan.recipe)
-        self.streams = {"nothing": 0, "both": 2}.get(self.method.calibrates_on, 1)
-        self.tokens, self.lanes = (
-            sum(shard.tokens for shard in self.execution.shards),
-            cut_lanes(plan.execution, workers),
-        )
-        self.lane_tokens = max((sum(self.execution.shards[n].tokens for n in lane) for lane in self.lanes), default=0)
-        self.own_tokens = self.lane_tokens * math.ceil(len(self.lanes) / workers)
-        self.hidden, self.workers = self.structure.hidden, workers
+        self._plan = plan
+        self._recipe = plan.recipe
+        self._execution = plan.execution
+        self._index = index
+        self._structure = plan.layers[index]
+        self._mode = mode_of(plan.recipe)
+        self._nodes = nodes
+        self._workers = workers or max(1, sum(node.actors for node in nodes))
+        self._shard_groups = group_shards(plan.execution, self._workers)
+        self._tokens = sum(shard.tokens for shard in plan.execution.shards)
+        self.value_bytes: int = getattr(torch, plan.execution.compute_dtype).itemsize
+        self._matrix_bytes = self._tokens * self._structure.hidden * self.value_bytes
+        self.activation_bytes = self._mode.models * self._matrix_bytes
 
-    def stream_bytes(self) -> int:
-        return self.streams * self.tokens * self.hidden * self.value
+    @property
+    def layers_in_flight(self) -> int:
+        """How many may be uncommitted when the next begins. Each holds its outputs until it is saved."""
+        if not self._mode.is_pipelined:
+            return 1
+        room = SPILL_THRESHOLD * sum(node.store_bytes for node in self._nodes) - self.activation_bytes
+        each = self.activation_bytes + self._hessian_bytes + len(self._nodes) * self._expert_input_bytes
+        return max(1, min(self._workers, int(room // max(1, each)) - 1))
+
+    @property
+    def copies_routed_rows(self) -> bool:
+        """Whether each expert group gets a copy of its rows. Reading them in place needs all tokens on every node."""
+        inputs = self._expert_input_bytes
+        room = _STORE_SHARE_OF_ROWS * min((node.store_bytes for node in self._nodes), default=0)
+        return self._layers_under_way * inputs > room or len(self._nodes) * inputs > inputs + self._copied_rows_bytes
+
+    @property
+    def store_bytes(self) -> float:
+        rows: float = len(self._nodes) * self._expert_input_bytes
+        if self.copies_routed_rows:
+            rows = self._expert_input_bytes + self._copied_rows_bytes
+        if self._mode.is_pipelined:
+            return self.activation_bytes + self._layers_under_way * (self.activation_bytes + self._hessian_bytes + rows)
+        # The source's inputs are gone before the experts' rows are all there. A save may hold one matrix more.
+        return self.activation_bytes + self._matrix_bytes + max(self._matrix_bytes + self._hessian_bytes, rows)
 
     def actor_bytes(self, score_bytes: int) -> float:
-        structure, value, execution = self.structure, self.value, self.execution
-        dense = value * sum(linear.rows * linear.columns for linear in structure.linears)
-        kept = 0 if self.method.is_pipelined else min(self.own_tokens, execution.resident_tokens)
-        held = 2 * dense + self.streams * value * (kept * structure.kept_values + self.lane_tokens * self.hidden)
+        structure = self._structure
+        shards = self._execution.shards
+        group_tokens = max((sum(shards[number].tokens for number in group) for group in self._shard_groups), default=0)
+        group_bytes = self.value_bytes * structure.hidden * group_tokens
         steps = [self._observing() + score_bytes, *map(self._solving, structure.sites)]
         if experts := structure.experts:
-            steps += [value * LANE_VALUES * self.hidden * self.lane_tokens / 2, self._solving_experts(experts)]
-        return held + max(steps)
+            size = min(experts.count, self._execution.experts_per_group)
+            copies = tile_sizes(self._execution.hardware.device).waiting_copies
+            steps += [copies * group_bytes / 2, self.solving_experts(size)]
+        dense = self.value_bytes * sum(linear.rows * linear.columns for linear in structure.linears)
+        needed = 2 * dense + max(steps)
+        own_tokens = group_tokens * math.ceil(len(self._shard_groups) / self._workers)
+        kept_tokens = 0 if self._mode.is_pipelined else min(own_tokens, self._execution.resident_tokens)
+        cached = self._mode.models * (self.value_bytes * kept_tokens * structure.kept_values + group_bytes)
+        if self._execution.hardware.device == "cpu":
+            return needed + cached
+        # An accelerator's caches give way to the running task.
+        return max(needed, min(needed + cached, self._execution.memory_budget / _FRAGMENTATION))
 
-    def store_bytes(self, nodes: Sequence[Node]) -> float:
-        grams = 4 * (len(self.lanes) + 1) * sum(site.columns**2 for site in self.structure.sites) * bool(self.streams)
-        rows: float = self._expert_input_bytes() * len(nodes)
-        if self.gathers_rows_ahead(nodes):
-            rows = self._expert_input_bytes() + self._group_rows_bytes()
-        in_each_layer = grams + rows if self.method.is_pipelined else max(grams, rows)
-        return (self._layers_under_way + 1) * self.stream_bytes() + self._layers_under_way * in_each_layer
-
-    def gathers_rows_ahead(self, nodes: Sequence[Node]) -> bool:
-        """Groups that read the lanes need all of them on every node, and would read a spill back once each."""
-        inputs = self._expert_input_bytes()
-        room = _STORE_SHARE_OF_ROWS * min((node.store_bytes for node in nodes), default=0)
-        return self._layers_under_way * inputs > room or len(nodes) * inputs > inputs + self._group_rows_bytes()
+    def solving_experts(self, count: int, tokens: int | None = None) -> int:
+        """For `count` experts that are calibrated on `tokens` together, or on what even routing gives them."""
+        experts = self._structure.experts
+        assert experts
+        weights = count * (2 + experts.gated) * experts.width * experts.hidden
+        module_recipe = self._plan.expert_recipe(self._index)
+        if not module_recipe:
+            return 3 * self.value_bytes * weights
+        gate_up = count * _solver_bytes(module_recipe.method, (1 + experts.gated) * experts.width, experts.hidden)
+        is_paired = self._mode is CalibrationMode.PAIRED
+        drift = 4 * (count + 2) * experts.hidden**2 * is_paired
+        prior = 2 * self.value_bytes * PRIOR_TOKENS * experts.hidden
+        tokens = self._evenly_routed_tokens(experts, count) if tokens is None else min(tokens, self._tokens)
+        rows = 2 * tokens * self._token_bytes(experts)
+        return (2 * self.value_bytes + 4) * weights + gate_up + drift + prior + rows
 
     @property
     def _layers_under_way(self) -> int:
-        return min(self.workers + 1, len(self.plan.layers)) if self.method.is_pipelined else 1
+        return min(self.layers_in_flight + 1, len(self._plan.layers)) if self._mode.is_pipelined else 1
 
+    @property
+    def _hessian_bytes(self) -> int:
+        """Each shard group's, and their sum."""
+        values = sum(site.columns**2 for site in self._structure.sites) if self._mode.models else 0
+        return 4 * (len(self._shard_groups) + 1) * values
+
+    @property
     def _expert_input_bytes(self) -> int:
-        """Of each token once. With two streams those are its inputs in both, and what the layer's output lacks."""
-        experts = self.structure.experts
-        if not (experts and self.plan.solved_groups(self.index)):
-            return 0
-        matrices = 2 * self.streams - bool(self.streams)
-        return self.tokens * matrices * experts.hidden * self.value
+        """Of each token once."""
+        experts = self._structure.experts
+        return self._tokens * self._token_bytes(experts) if experts and self._plan.expert_recipe(self._index) else 0
 
-    def _group_rows_bytes(self) -> float:
-        return sum(map(self._routed_bytes, self.plan.solved_groups(self.index)))
+    @property
+    def _copied_rows_bytes(self) -> int:
+        experts = self._structure.experts
+        if not experts:
+            return 0
+        tokens = sum(self._evenly_routed_tokens(experts, len(ids)) for ids in self._plan.solved_groups(self._index))
+        return tokens * self._token_bytes(experts)
+
+    def _token_bytes(self, experts: Experts) -> int:
+        return self._mode.expert_matrices * experts.hidden * self.value_bytes
+
+    def _evenly_routed_tokens(self, experts: Experts, count: int) -> int:
+        """A token is held once, however many of the `count` experts it goes to."""
+        top_k = min(experts.count, self._recipe.calibration_top_k or experts.top_k)
+        share = min(top_k / experts.count, self._recipe.max_expert_tokens / max(1, self._tokens))
+        return int((1 - (1 - share) ** count) * self._tokens)
 
     def _observing(self) -> float:
-        """The pending sums of a lane's tree, and one shard's pass."""
-        if not self.lanes:
+        """The pending sums of a shard group's tree, and one shard's pass."""
+        if not self._shard_groups:
             return 0
-        shard = max(self.execution.shards, key=lambda shard: shard.tokens)
-        depth = max(map(len, self.lanes)).bit_length() - 1
-        grams = [4 * site.columns**2 for site in self.structure.sites] or [0]
-        at_once = sum(grams) if self.method.calibrates_on != "quantized" else max(grams)
-        outputs = sum(linear.rows for linear in self.structure.linears) / len(shard.batches)
-        passing = self.value * shard.tokens * (self.streams * self.structure.kept_values + 2 * outputs)
-        return depth * at_once + 1.5 * max(grams) + passing
+        structure = self._structure
+        shard = max(self._execution.shards, key=lambda shard: shard.tokens)
+        depth = max(map(len, self._shard_groups)).bit_length() - 1
+        hessians = [4 * site.columns**2 for site in structure.sites] or [0]
+        at_once = max(hessians) if self._mode is CalibrationMode.SEQUENTIAL else sum(hessians)
+        outputs = sum(linear.rows for linear in structure.linears) / len(shard.batches)
+        passing = self.value_bytes * shard.tokens * (self._mode.models * structure.kept_values + 2 * outputs)
+        return depth * at_once + 1.5 * max(hessians) + passing
 
     def _solving(self, site: Site) -> float:
-        tiles = self.plan.tiles(self.index, site)
-        return max((self._solver(tile.treatment.method, tile.rows, site.columns) for tile in tiles), default=0)
+        tiles = self._plan.tiles(self._index, site)
+        return max((_solver_bytes(tile.recipe.method, tile.rows, site.columns) for tile in tiles), default=0)
 
-    def _solving_experts(self, experts: Experts) -> float:
-        size = min(experts.count, self.execution.experts_per_group)
-        weights = size * (2 + experts.gated) * experts.width * experts.hidden
-        if not (treatment := self.plan.expert_treatment(self.index)):
-            return 3 * self.value * weights
-        first = self._solver(treatment.method, (1 + experts.gated) * experts.width, experts.hidden)
-        drift = 4 * (size + 2) * experts.hidden**2 * (self.streams == 2)
-        prior = 2 * self.value * PRIOR_TOKENS * experts.hidden
-        rows = 2 * self._routed_bytes(range(size)) + min(self._expert_input_bytes(), self.execution.shared_rows_bytes)
-        return (2 * self.value + 4) * weights + size * first + drift + prior + rows
 
-    def _routed_bytes(self, group: range) -> float:
-        """Under even routing. A token is held once, however many of the group's experts it goes to."""
-        experts = self.structure.experts
-        assert experts
-        top_k = min(experts.count, self.recipe.calibration_top_k or experts.top_k)
-        share = min(top_k / experts.count, self.recipe.max_expert_tokens / max(1, self.tokens))
-        return (1 - (1 - share) ** len(group)) * self._expert_input_bytes()
-
-    def _solver(self, method: str, rows: int, columns: int) -> float:
-        grams, weights = _SOLVER_COPIES[method]
-        return 4 * (grams * columns**2 + weights * rows * columns)
+def _solver_bytes(method_name: str, rows: int, columns: int) -> int:
+    method = METHODS[method_name]
+    return 4 * (method.hessian_copies * columns**2 + method.weight_copies * rows * columns)

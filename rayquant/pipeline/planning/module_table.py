@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from rayquant.blueprint import Treatment
 from rayquant.formats.engines.families import Family
 from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.methods.recipe import ModuleRecipe
 from rayquant.methods.registry import METHODS
 from rayquant.models.structure import LayerStructure, Site
 from rayquant.pipeline.planning.engine_names import model_family
@@ -20,7 +20,7 @@ Keep = Literal["float", "source"]
 @dataclass(frozen=True)
 class ModuleRow:
     linear: Candidate
-    fate: Treatment | Keep
+    fate: ModuleRecipe | Keep
     """How it is quantized, or how it is kept."""
 
 
@@ -41,21 +41,21 @@ class ModuleTable:
         return {module: row.linear for module, row in self.rows.items()}
 
     @cached_property
-    def quantized(self) -> dict[str, Treatment]:
-        return {module: row.fate for module, row in self.rows.items() if isinstance(row.fate, Treatment)}
+    def quantized(self) -> dict[str, ModuleRecipe]:
+        return {module: row.fate for module, row in self.rows.items() if isinstance(row.fate, ModuleRecipe)}
 
     @cached_property
     def kept(self) -> dict[str, Keep]:
-        return {module: row.fate for module, row in self.rows.items() if not isinstance(row.fate, Treatment)}
+        return {module: row.fate for module, row in self.rows.items() if not isinstance(row.fate, ModuleRecipe)}
 
     @property
     def family(self) -> Family:
         return model_family(self.facts)
 
     @cached_property
-    def treatments(self) -> tuple[dict[str, Treatment], ...]:
+    def treatments(self) -> tuple[dict[str, ModuleRecipe], ...]:
         """For each layer, by the names within it."""
-        layers: list[dict[str, Treatment]] = [{} for _ in self.facts.layers]
+        layers: list[dict[str, ModuleRecipe]] = [{} for _ in self.facts.layers]
         for module, treatment in self.quantized.items():
             linear = self.candidates[module]
             if linear.layer is not None:

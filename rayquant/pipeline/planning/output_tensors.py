@@ -6,16 +6,16 @@ from functools import cache, cached_property
 
 import torch
 
-from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats.containers.safetensors import Entry
 from rayquant.formats.registry import FORMATS, blank_tensors
 from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.methods.recipe import ModuleRecipe
 from rayquant.pipeline.planning.model_info import module_of
 from rayquant.pipeline.planning.module_table import ModuleTable
 from rayquant.pipeline.planning.stale_scales import stale_scales
 
-Conversion = dict[str, Treatment | None]
+Conversion = dict[str, ModuleRecipe | None]
 """The keys that one task decodes, and how it quantizes them, if it does."""
 _CONVERSION_WEIGHTS = 1 << 28
 

@@ -5,9 +5,10 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from rayquant.blueprint import Cluster, Plan, Recipe
 from rayquant.errors import RayquantError
 from rayquant.formats import engines
+from rayquant.job_plan import Cluster, Plan
+from rayquant.methods.recipe import Recipe
 from rayquant.models.hf.config import attention_heads
 from rayquant.pipeline.planning import mlp_padding, output_checks
 from rayquant.pipeline.planning.earlier_run import EarlierRun

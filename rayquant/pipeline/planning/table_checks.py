@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats.declaration import fused_name
 from rayquant.formats.registry import FORMATS
+from rayquant.methods.recipe import ModuleRecipe
 from rayquant.pipeline.planning.model_info import Candidate
 from rayquant.pipeline.planning.module_table import ModuleTable
 from rayquant.settings import GROUP_SIZES
@@ -53,7 +53,7 @@ def check_fused(table: ModuleTable, subject: str) -> None:
     first_parts: dict[str, tuple[str, object]] = {}
     for module, row in table.rows.items():
         # A layer's experts are also solved together, so they must share a method.
-        fate = row.fate.scheme if isinstance(row.fate, Treatment) and not row.linear.experts else row.fate
+        fate = row.fate.scheme if isinstance(row.fate, ModuleRecipe) and not row.linear.experts else row.fate
         other, wanted = first_parts.setdefault(row.linear.experts or fused_name(module), (module, fate))
         if fate != wanted:
             raise RayquantError(

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
 from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.methods.recipe import ModuleRecipe
 from rayquant.pipeline.planning.family_rules import must_stay_float
 from rayquant.pipeline.planning.model_info import ModelFacts
 from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
@@ -30,7 +30,7 @@ def table_from_checkpoint(settings: Settings, facts: ModelFacts, schemes: Mappin
         raise RayquantError(f"{min(unknown)} is packed but is no linear of the text model, so only dense can take it.")
 
     rows = {
-        module: ModuleRow(linear, Treatment("rtn", schemes[module]) if module in schemes else "float")
+        module: ModuleRow(linear, ModuleRecipe("rtn", schemes[module]) if module in schemes else "float")
         for module, linear in linears.items()
     }
     commonest = Counter(schemes.values()).most_common(1)[0][0]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from rayquant.blueprint import Treatment
 from rayquant.errors import RayquantError
 from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.methods.registry import METHODS, method_of
+from rayquant.methods.recipe import ModuleRecipe
+from rayquant.methods.registry import METHODS, mode_of
 from rayquant.pipeline.planning.family_rules import draft_twins, with_family_rules
 from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
 from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
@@ -19,8 +19,6 @@ from rayquant.settings import FP8_FORMAT, Settings
 from rayquant.settings.rules import Rule, check_matching_time
 
 _GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
-# The methods that a job has the statistics for, by what its own method calibrates on. Any Hessian serves gptq.
-_SUPPLIES = {"nothing": {"rtn"}, "quantized": {"rtn", "gptq"}, "source": {"rtn", "gptq", "awq"}}
 
 
 def table_from_rules(settings: Settings, facts: ModelFacts) -> ModuleTable:
@@ -40,7 +38,7 @@ def table_from_rules(settings: Settings, facts: ModelFacts) -> ModuleTable:
 
     ungrouped = {module: linears[module] for module, rule in rules.items() if not (rule.keep or rule.group_size)}
     scheme = _job_scheme(settings, facts, fitting_group_size(settings.group_size, ungrouped, settings.tensor_parallel))
-    treatment_of = cache(partial(_treatment, settings, scheme))
+    treatment_of = cache(partial(_module_recipe, settings, scheme))
     rows = {}
     for module, rule in rules.items():
         linear = linears[module]
@@ -66,9 +64,11 @@ def _job_scheme(settings: Settings, facts: ModelFacts, group_size: int) -> Schem
     )
 
 
-def _treatment(settings: Settings, job: Scheme, rule: Rule, is_calibrated: bool, is_weight_only: bool) -> Treatment:
+def _module_recipe(
+    settings: Settings, job: Scheme, rule: Rule, is_calibrated: bool, is_weight_only: bool
+) -> ModuleRecipe:
     own = settings.model_dump(include=set(Rule.model_fields)) | rule.model_dump(exclude_none=True)
-    if own["method"] not in _SUPPLIES.get(method_of(settings).calibrates_on, METHODS):
+    if not mode_of(settings).serves(METHODS[own["method"]].mode):
         raise RayquantError(
             f"The rule for {rule.match} needs statistics that a {settings.method} job does not take; "
             f"make {rule.method} the job's method, and give the other modules a rule."
@@ -83,7 +83,7 @@ def _treatment(settings: Settings, job: Scheme, rule: Rule, is_calibrated: bool,
     )
     method = own["method"] if is_calibrated else "rtn"
     trains = method == settings.method and (settings.train or method == "tuned")
-    return Treatment(method, scheme, own["clip"], own["weight_term"], trains)
+    return ModuleRecipe(method, scheme, own["clip"], own["weight_term"], trains)
 
 
 def _end_rules(settings: Settings, facts: ModelFacts) -> dict[End, Rule]:

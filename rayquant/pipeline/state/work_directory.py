@@ -20,15 +20,15 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from rayquant.actors.messages import Solved, layer_folder
-from rayquant.blueprint import Execution, Plan
 from rayquant.events import LayerCheck, LinearRecord, Listener, Scores
 from rayquant.formats.containers.safetensors import Part
+from rayquant.job_plan import Execution, Plan
 from rayquant.pipeline.state.file_names import JOB_FILE
 from rayquant.pipeline.state.format_version import FORMAT_VERSION, check_version
 from rayquant.pipeline.state.job_identity import JobIdentity
 from rayquant.pipeline.state.lease import LEASE_NAME, Lease
 from rayquant.storage import Folder, final_name
+from rayquant.tasks.part_files import WrittenPart, layer_folder
 
 DEFAULT_NAME = ".rayquant-work"
 _PLAN_FILE = "plan.json"
@@ -57,15 +57,15 @@ class Commit:
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def of(cls, solved: Sequence[Solved]) -> "Commit":
-        return cls(tuple(one.part for one in solved), tuple(record for one in solved for record in one.records))
+    def of(cls, written: Sequence[WrittenPart]) -> "Commit":
+        return cls(tuple(one.part for one in written), tuple(record for one in written for record in one.records))
 
 
 @dataclass(frozen=True)
 class Save:
     next_layer: int
     calibration: dict[str, tuple[Part, ...]]
-    """For each stream, a part for each shard."""
+    """For each model, a part for each shard."""
     checks: dict[str, tuple[Part, ...]]
     format_version: int = FORMAT_VERSION
 

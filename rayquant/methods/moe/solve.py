@@ -1,0 +1,100 @@
+"""Solving a group of routed experts as one batch: gate and up together, and then down behind them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.methods.moe.hessians import ExpertObserver
+from rayquant.methods.moe.refined import PairedObserver
+from rayquant.methods.moe.rows import RoutedRows
+from rayquant.methods.moe.training import train_expert
+from rayquant.methods.quantize_matrix import MatrixSolver, SolvedLinear, StackedLinears
+from rayquant.methods.subsample import spread_indices, spread_rows
+from rayquant.models.forward.experts import ExpertGroup
+
+# The channel scales that all experts share are judged on this many rows of each of this many.
+_SCALE_EXPERTS = 8
+_SCALE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class ExpertProblem:
+    source: ExpertGroup
+    gate_up: Sequence[StackedLinears]
+    down: Sequence[StackedLinears]
+    observer: ExpertObserver | None
+    """None without calibration."""
+    folds_down: bool
+    """Whether scales on down's columns fold into up's rows."""
+    held_out: RoutedRows | None = None
+    """With these, each expert is then trained."""
+
+
+class SolvedExperts(NamedTuple):
+    linears: list[SolvedLinear]
+    biases: dict[str, Tensor]
+    """By their module's name."""
+
+
+def solve_experts(problem: ExpertProblem, solver: MatrixSolver) -> SolvedExperts:
+    for matrix in problem.down:
+        solver.refuse_if_starved(matrix)
+    observer = problem.observer
+    down_scales = _down_scales(problem, solver)
+    group = problem.source.rescaled(observer.input_scales, down_scales) if observer else problem.source
+    group = replace(group, rounds_inputs=solver.scheme.int8_inputs and solver.recipe.rounding)
+
+    linears = solver.quantize(problem.gate_up, group.gate_up, observer.gate_up() if observer else None)
+    down_statistics = None
+    if observer:
+        stored = torch.cat([linear.values(solver.model_dtype) for linear in linears])
+        stored = stored.view(group.gate_up.shape).to(problem.source.gate_up.dtype)
+        down_statistics = observer.down(replace(group, gate_up=stored), down_scales)
+        del stored
+    linears += solver.quantize(problem.down, group.down, down_statistics)
+
+    if problem.held_out and solver.module_recipe.trains and isinstance(observer, PairedObserver):
+        trained: dict[str, Quantized] = {}
+        for index, expert in enumerate(group.ids):
+            own = [linear for linear in linears if linear.expert == expert]
+            trained |= train_expert(own, group, index, observer, problem.held_out, solver.recipe.seed)
+        linears = [replace(linear, weight=trained.get(linear.module, linear.weight)) for linear in linears]
+    return SolvedExperts(linears, _biases(problem.gate_up, group.gate_up_bias) | _biases(problem.down, group.down_bias))
+
+
+def experts_for_input_scales(count: int) -> list[int]:
+    return spread_indices(count, _SCALE_EXPERTS, torch.device("cpu")).tolist()
+
+
+def rows_for_input_scales(dense_weights: Iterable[Tensor], expert_gate_ups: Iterable[Tensor]) -> Tensor:
+    """The weights that the channel scales ahead of the experts are chosen for.
+
+    A shared expert's gate and up count as much as all the routed experts together.
+    """
+    dense = [spread_rows(weight, _SCALE_EXPERTS * _SCALE_ROWS // 2) for weight in dense_weights]
+    return torch.cat([*dense, *(spread_rows(weight, _SCALE_ROWS) for weight in expert_gate_ups)])
+
+
+def _down_scales(problem: ExpertProblem, solver: MatrixSolver) -> Tensor:
+    """[E, I]"""
+    down = problem.source.down
+    search = solver.method.channel_scales
+    statistics = problem.observer.source_down() if problem.observer and problem.folds_down and search else None
+    if not (search and statistics):
+        return torch.ones_like(down[:, 0], dtype=torch.float32)
+    scales = search(solver.problem(down.float(), statistics), lambda untied: untied)
+    for index, matrix in enumerate(problem.down):
+        if solver.skips_solver(matrix):
+            scales[index] = 1
+    return scales
+
+
+def _biases(matrices: Sequence[StackedLinears], biases: Tensor | None) -> dict[str, Tensor]:
+    if biases is None:
+        return {}
+    pairs = zip(matrices, biases, strict=True)
+    return {module: bias[rows] for matrix, bias in pairs for module, rows in matrix.spans().items()}

@@ -1,0 +1,178 @@
+"""From a batch of float matrices to quantized linears: refit, solve, fall back, correct, and measure the error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from rayquant.errors import RayquantError
+from rayquant.events import LEFT_FLOAT
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.methods.base import Method, Problem, Solution
+from rayquant.methods.eora import correction
+from rayquant.methods.recipe import CalibrationMode, ModuleRecipe, Recipe
+from rayquant.methods.registry import METHODS, mode_of
+from rayquant.methods.rtn import round_plainly
+from rayquant.methods.statistics import Statistics
+from rayquant.methods.subsample import spread_indices
+
+_ERROR_ROWS = 64
+
+
+@dataclass(frozen=True)
+class StackedLinears:
+    """One matrix of a batch."""
+
+    rows: dict[str, int]
+    """Of each linear, by its module's name, from the top."""
+    tokens: int
+    """That reached it, before any cap."""
+    expert: int | None = None
+
+    def spans(self) -> dict[str, slice]:
+        bounds = pairwise(accumulate(self.rows.values(), initial=0))
+        return {module: slice(*span) for module, span in zip(self.rows, bounds, strict=True)}
+
+
+@dataclass(frozen=True)
+class SolvedLinear:
+    """A linear's result, or that of some of its rows."""
+
+    module: str
+    weight: Quantized | Tensor
+    """A float tensor where it stays unquantized."""
+    scheme: Scheme
+    expert: int | None
+    tokens: int
+    kept_tokens: int
+    error: float
+    fallback: str
+
+    def values(self, model_dtype: torch.dtype) -> Tensor:
+        """What a loader will give."""
+        return self.weight.dequantize(model_dtype) if isinstance(self.weight, Quantized) else self.weight
+
+
+@dataclass(frozen=True)
+class MatrixSolver:
+    recipe: Recipe
+    module_recipe: ModuleRecipe
+    model_dtype: torch.dtype
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.module_recipe.method]
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.module_recipe.scheme
+
+    def problem(self, weight: Tensor, statistics: Statistics, feeds_softmax: Tensor | None = None) -> Problem:
+        return Problem(
+            weight,
+            statistics,
+            self.scheme,
+            self.recipe.damping,
+            feeds_softmax,
+            clip=self.module_recipe.clip,
+            weight_term=self.module_recipe.weight_term,
+        )
+
+    def quantize(
+        self,
+        matrices: Sequence[StackedLinears],
+        weight: Tensor,
+        statistics: Statistics | None,
+        feeds_softmax: Tensor | None = None,
+    ) -> list[SolvedLinear]:
+        """The linears of `weight` [B, N, K], matrix by matrix."""
+        target = self.method.refit(weight, statistics) if self.method.refit and statistics else weight
+        solution = self._solve(matrices, target, statistics, feeds_softmax) if self.recipe.rounding else None
+        kept_tokens = statistics.tokens.tolist() if statistics else [0] * len(weight)
+        linears = []
+        errors = []
+        for index, matrix in enumerate(matrices):
+            hessian = statistics.hessian[index] if statistics else None
+            for module, rows in matrix.spans().items():
+                wanted = target[index, rows]
+                result: Quantized | Tensor
+                if not solution:
+                    result = wanted.to(self.model_dtype)
+                    fallback = ""
+                elif self._stays_unquantized(matrix):
+                    wanted = weight[index, rows]
+                    result = wanted.to(self.model_dtype)
+                    fallback = f"{LEFT_FLOAT}: {self._shortfall(matrix)}"
+                else:
+                    result = self._with_adapter(solution.weight[index, rows], wanted, hessian)
+                    fallback = solution.fallbacks[index]
+                errors.append(relative_error(wanted, result, hessian))
+                linears.append(
+                    SolvedLinear(
+                        module, result, self.scheme, matrix.expert, matrix.tokens, kept_tokens[index], 0.0, fallback
+                    )
+                )
+        # All at once, since each look at an error waits for the device.
+        measured = torch.stack(errors).tolist()
+        return [replace(linear, error=error) for linear, error in zip(linears, measured, strict=True)]
+
+    def refuse_if_starved(self, matrix: StackedLinears) -> None:
+        if self.recipe.starved_experts == "fail" and self._is_starved(matrix):
+            raise RayquantError(
+                f"expert {matrix.expert} is starved, with {self._shortfall(matrix)}; "
+                "start anew with more varied data, a larger --calibration-top-k, or --starved-experts round."
+            )
+
+    def skips_solver(self, matrix: StackedLinears) -> bool:
+        """In the paired mode an expert has the whole layer's Hessian to go by, however few its own tokens."""
+        if mode_of(self.recipe) is CalibrationMode.PAIRED:
+            return self._stays_unquantized(matrix)
+        return self._is_starved(matrix)
+
+    def _solve(
+        self,
+        matrices: Sequence[StackedLinears],
+        weight: Tensor,
+        statistics: Statistics | None,
+        feeds_softmax: Tensor | None,
+    ) -> Solution:
+        if self.method.solve is None or statistics is None:
+            return Solution(round_plainly(weight, self.scheme), [""] * len(weight))
+        solution = self.method.solve(self.problem(weight, statistics, feeds_softmax))
+        for index, matrix in enumerate(matrices):
+            if self.skips_solver(matrix):
+                solution.weight.put(index, round_plainly(weight[index], self.scheme))
+                solution.fallbacks[index] = f"plain rounding: {self._shortfall(matrix)}"
+        return solution
+
+    def _with_adapter(self, quantized: Quantized, wanted: Tensor, hessian: Tensor | None) -> Quantized:
+        if not self.recipe.adapter_rank or hessian is None:
+            return quantized
+        error = wanted - quantized.dequantize(torch.float32)
+        return replace(quantized, correction=correction(error, hessian, self.recipe.adapter_rank, self.model_dtype))
+
+    def _stays_unquantized(self, matrix: StackedLinears) -> bool:
+        return self.recipe.starved_experts == "float" and self._is_starved(matrix)
+
+    def _is_starved(self, matrix: StackedLinears) -> bool:
+        if matrix.expert is None or mode_of(self.recipe) is CalibrationMode.DATA_FREE:
+            return False
+        return matrix.tokens < self.recipe.min_expert_tokens
+
+    def _shortfall(self, matrix: StackedLinears) -> str:
+        return f"{matrix.tokens} tokens, under {self.recipe.min_expert_tokens}"
+
+
+def relative_error(weight: Tensor, result: Quantized | Tensor, hessian: Tensor | None) -> Tensor:
+    """‖X ΔWᵀ‖ / ‖X Wᵀ‖ for [N, K], on a sample of its rows. With no Hessian, ‖ΔW‖ / ‖W‖."""
+    rows = spread_indices(len(weight), _ERROR_ROWS, weight.device)
+    wanted = weight[rows].float()
+    sample = result[rows]
+    found = sample.dequantize(torch.float32) if isinstance(sample, Quantized) else sample
+    both = torch.cat([found - wanted, wanted])
+    weighted = both if hessian is None else both @ hessian
+    error, signal = (both * weighted).view(2, -1).sum(1).clamp(min=0)
+    return (error / signal.clamp(min=1e-30)).sqrt()

@@ -1,0 +1,88 @@
+"""What a job does to its weights, as plain data that needs no torch."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+from rayquant.kernels.quantizers.scheme import Scheme
+
+
+class CalibrationMode(Enum):
+    """Whose activations a method takes its statistics from. `pipeline/schedules.py` has a schedule for each."""
+
+    DATA_FREE = "none"
+    SOURCE_INPUTS = "the source's"
+    """No layer waits for an earlier one to be quantized, as in AWQ."""
+    SEQUENTIAL = "the quantized model's"
+    """Each linear sees the errors of those before it, as in GPTQ."""
+    PAIRED = "both"
+    """Sequential, beside the source's activations for the same tokens, so that those errors can be made up for."""
+
+    @property
+    def uses_source(self) -> bool:
+        return self in (CalibrationMode.SOURCE_INPUTS, CalibrationMode.PAIRED)
+
+    @property
+    def uses_quantized(self) -> bool:
+        return self in (CalibrationMode.SEQUENTIAL, CalibrationMode.PAIRED)
+
+    @property
+    def models(self) -> int:
+        """How many models the calibration tokens go through."""
+        return self.uses_source + self.uses_quantized
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether different layers can be solved at the same time."""
+        return not self.uses_quantized
+
+    @property
+    def expert_matrices(self) -> int:
+        """The hidden vectors that experts need of a token: its inputs, and if paired the source's and the error."""
+        return 3 if self is CalibrationMode.PAIRED else self.models
+
+    def serves(self, other: "CalibrationMode") -> bool:
+        """Whether a method of the `other` mode can work from this mode's statistics."""
+        poorest_first = [
+            CalibrationMode.DATA_FREE,
+            CalibrationMode.SEQUENTIAL,
+            CalibrationMode.SOURCE_INPUTS,
+            CalibrationMode.PAIRED,
+        ]
+        return poorest_first.index(other) <= poorest_first.index(self)
+
+
+@dataclass(frozen=True)
+class ModuleRecipe:
+    """How one linear, or a layer's routed experts, are quantized."""
+
+    method: str
+    scheme: Scheme
+    clip: bool = True
+    weight_term: bool = True
+    trains: bool = False
+    """Whether scales and codes are then trained against the source's outputs."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str
+    """The job's, which decides the calibration mode."""
+    format: str
+    damping: float
+    min_expert_tokens: int
+    max_expert_tokens: int
+    rounding: bool
+    seed: int
+    treatments: tuple[dict[str, ModuleRecipe], ...]
+    """For each layer, by the name of a linear or of the experts' module. What is absent is not quantized."""
+    ends: dict[str, Scheme]
+    """By the name of the embedding's or the head's weight, if that is quantized."""
+    starved_experts: Literal["round", "float", "fail"] = "round"
+    calibration_top_k: int | None = None
+    """How many experts are calibrated on each token, if not just those that the model chooses."""
+    adapter_rank: int = 0
+
+    @property
+    def trains(self) -> bool:
+        return self.rounding and any(module.trains for layer in self.treatments for module in layer.values())

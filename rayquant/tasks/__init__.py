@@ -1,0 +1,1 @@
+"""What a worker does: fetch, call `methods`, and store. Nothing here knows Ray."""

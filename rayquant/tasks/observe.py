@@ -1,0 +1,177 @@
+"""Tasks that take the statistics of a layer's inputs, a shard group at a time, and add them up."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rayquant.errors import RayquantError
+from rayquant.events import Stage
+from rayquant.formats.checkpoint import first_not_finite
+from rayquant.kernels.products import TreeSum, tree_sum
+from rayquant.methods import refined
+from rayquant.methods.statistics import Statistics
+from rayquant.models.forward.partial import ShardRun
+from rayquant.models.structure import Site
+from rayquant.tasks.context import TaskContext
+from rayquant.tasks.forward import finish_passes, put_shards
+from rayquant.tasks.passes import Pass, ShardGroup
+from rayquant.tasks.route import RoutedTokens, RoutingCollector
+from rayquant.tasks.stored import Stored
+from rayquant.tasks.task import Task
+from rayquant.tasks.weight_store import QuantizedLayer, SourceLayer
+
+
+@dataclass(frozen=True)
+class StripedStatistics:
+    """Stored as stripes of rows, so that many workers can add them up at once."""
+
+    stripes: Sequence[Stored[Statistics]]
+
+    @classmethod
+    def put(cls, context: TaskContext, statistics: Statistics, count: int) -> "StripedStatistics":
+        return cls([context.put(statistics.stripe(index, count)) for index in range(count)])
+
+    def total(self, context: TaskContext) -> Statistics:
+        """For those of all the calibration tokens."""
+        context.store.pull(self.stripes)
+        total = Statistics.of_stripes(list(map(context.store.get, self.stripes)))
+        arrived = int(total.tokens)
+        if arrived != context.plan.execution.tokens:
+            raise RayquantError(f"{arrived} of the {context.plan.execution.tokens} calibration tokens arrived.")
+        if first_not_finite([total.hessian_diag]) is not None:
+            raise RayquantError("the inputs hold NaN or infinite values.")
+        return total
+
+
+class SourceObservation(NamedTuple):
+    outputs: ShardGroup
+    """Empty behind the last layer."""
+    statistics: dict[Site, StripedStatistics]
+    routed: RoutedTokens | None
+
+
+@dataclass(frozen=True)
+class ObserveSource(Task[SourceObservation]):
+    """One pass through the source's layer, which gives all that the source-inputs mode needs."""
+
+    layer: int
+    inputs: ShardGroup
+    stripes: Mapping[Site, int]
+    """For each site that is observed."""
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("observing the source", self.layer)
+
+    def run(self, context: TaskContext) -> SourceObservation:
+        passes = context.passes.final(SourceLayer(self.layer), self.inputs)
+        routing = RoutingCollector(context, self.layer) if context.plan.solved_groups(self.layer) else None
+        return self._observe(context, passes, Statistics.with_magnitude, routing)
+
+    def _observe(
+        self,
+        context: TaskContext,
+        passes: Iterator[Pass],
+        statistics_of: Callable[[Tensor], Statistics],
+        routing: RoutingCollector | None,
+    ) -> SourceObservation:
+        sums = {site: TreeSum[Statistics]() for site in self.stripes}
+        totals = {}
+
+        def observed() -> Iterator[Pass]:
+            for one in passes:
+                for site, tree in sums.items():
+                    tree.add(statistics_of(one.run.input_of(site.tap)))
+                if routing:
+                    routing.add(one.run)
+                yield one
+            for site, tree in sums.items():
+                totals[site] = StripedStatistics.put(context, tree.total(), self.stripes[site])
+
+        outputs = []
+        if self.layer == len(context.plan.layers) - 1:
+            deque(observed(), maxlen=0)
+        else:
+            outputs = finish_passes(context, SourceLayer(self.layer), observed()).outputs
+        routed = routing.put() if routing else None
+        return SourceObservation(put_shards(context, self.inputs.numbers, outputs), totals, routed)
+
+
+class SampleSource(ObserveSource):
+    """For the paired mode, which chooses channel scales from a sample, and comes back to these passes."""
+
+    def run(self, context: TaskContext) -> SourceObservation:
+        passes = context.passes.resumable(SourceLayer(self.layer), self.inputs, needs_attention_inputs=True)
+        sample = partial(refined.scale_statistics, all_tokens=context.plan.execution.tokens)
+        return self._observe(context, passes, sample, None)
+
+
+@dataclass(frozen=True)
+class ObserveSite(Task[StripedStatistics]):
+    """A site's inputs in the quantized model, behind the parts that are solved."""
+
+    layer: QuantizedLayer
+    site: Site
+    stripes: int
+    inputs: ShardGroup
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(f"observing {self.site.tap}", self.layer.index, kind="observing")
+
+    def run(self, context: TaskContext) -> StripedStatistics:
+        passes = context.passes.resumable(self.layer, self.inputs)
+        total = tree_sum(Statistics.of(one.run.input_of(self.site.tap)) for one in passes)
+        return StripedStatistics.put(context, total, self.stripes)
+
+
+@dataclass(frozen=True)
+class ObserveSitePaired(ObserveSite):
+    """Also their drift from the source's."""
+
+    source_inputs: ShardGroup
+    scales: Stored[Tensor] | None
+
+    def run(self, context: TaskContext) -> StripedStatistics:
+        structure = context.plan.layers[self.layer.index]
+        later_sites = structure.sites[structure.sites.index(self.site) + 1 :]
+        is_early = any(map(structure.is_in_attention, later_sites))
+        passes = context.passes.resumable(self.layer, self.inputs)
+        source_passes = context.passes.resumable(SourceLayer(self.layer.index), self.source_inputs, is_early)
+        scales = context.store.get(self.scales) if self.scales else None
+        pairs = zip(passes, source_passes, strict=True)
+        total = tree_sum(self._statistics(quantized.run, source.run, scales) for quantized, source in pairs)
+        return StripedStatistics.put(context, total, self.stripes)
+
+    def _statistics(self, quantized: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
+        inputs = quantized.input_of(self.site.tap)
+        source_inputs = source.input_of(self.site.tap)
+        residual = self.site.residual
+        if not residual:
+            return refined.paired_statistics(inputs, source_inputs, scales)
+        error = (source.input_of(residual.tap) - quantized.input_of(residual.tap)) / residual.gain
+        source_weight = source.layer.module.get_parameter(self.site.linears[0].key)
+        return refined.residual_statistics(inputs, source_inputs, scales, source_weight, error)
+
+
+@dataclass(frozen=True)
+class AddStatistics(Task[Stored[Statistics]]):
+    """On the host, which gives the same bits as a device, and spares the way there and back."""
+
+    layer: int
+    terms: Sequence[Stored[Statistics]]
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("adding up", self.layer)
+
+    def run(self, context: TaskContext) -> Stored[Statistics]:
+        context.store.pull(self.terms)
+        terms = list(map(context.store.view, self.terms))
+        # The tree's first level makes new tensors, so its later ones overwrite no stored term.
+        pairs = (terms[start : start + 2] for start in range(0, len(terms), 2))
+        return context.put(tree_sum(pair[0] + pair[1] if pair[1:] else pair[0] for pair in pairs))

@@ -1,0 +1,195 @@
+"""Tasks on the sites of a layer: choose channel scales, solve the linears tile by tile, and refit the routers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayquant.events import LinearRecord, Stage
+from rayquant.job_plan import Tile
+from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.methods.moe.solve import experts_for_input_scales, rows_for_input_scales
+from rayquant.methods.quantize_matrix import SolvedLinear, StackedLinears
+from rayquant.methods.recipe import CalibrationMode
+from rayquant.methods.registry import METHODS, mode_of
+from rayquant.methods.statistics import Statistics
+from rayquant.models import folds
+from rayquant.models.forward.partial import joined
+from rayquant.models.structure import Site
+from rayquant.tasks.context import TaskContext
+from rayquant.tasks.observe import StripedStatistics
+from rayquant.tasks.part_files import WrittenPart
+from rayquant.tasks.parts import PartBuilder
+from rayquant.tasks.stored import Stored
+from rayquant.tasks.task import Task
+from rayquant.tasks.weight_store import SourceLayer
+
+ChannelScales = Mapping[str, Stored[Tensor]]
+"""By the site's name."""
+
+
+@dataclass(frozen=True)
+class ChooseScales(Task[Stored[Tensor]]):
+    layer: int
+    site: Site
+    statistics: StripedStatistics
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(f"scaling {self.site.tap}", self.layer, kind="scaling")
+
+    def run(self, context: TaskContext) -> Stored[Tensor]:
+        structure = context.plan.layers[self.layer]
+        solver = context.solver(context.recipe.treatments[self.layer][structure.lead_of(self.site)])
+        search = solver.method.channel_scales
+        fold = self.site.fold
+        assert fold and search
+        problem = solver.problem(self._weights(context).float()[None], self.statistics.total(context))
+        scales = search(problem, partial(folds.tied, fold))[0]
+        if fold.kind == "norm":
+            norm_weight = context.weights.source_tensor(self.layer, fold.keys[0])
+            return context.put(folds.realisable(fold, scales, norm_weight, solver.model_dtype))
+        # So that activations can be rescaled in their own dtype.
+        return context.put(scales.to(context.skeleton.dtype).float())
+
+    def _weights(self, context: TaskContext) -> Tensor:
+        dense = [context.weights.source_tensor(self.layer, linear.key) for linear in self.site.linears]
+        experts = context.plan.layers[self.layer].experts
+        if not (experts and self.site.feeds_experts):
+            return torch.cat(dense)
+        sampled = (range(expert, expert + 1) for expert in experts_for_input_scales(experts.count))
+        groups = (context.weights.experts(SourceLayer(self.layer), ids) for ids in sampled)
+        return rows_for_input_scales(dense, (group.gate_up[0] for group in groups))
+
+
+@dataclass(frozen=True)
+class FoldScales(Task[WrittenPart]):
+    """Writes the norms, routers, biases and unquantized linears that the channel scales change."""
+
+    layer: int
+    scales: ChannelScales
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("folding scales", self.layer)
+
+    def run(self, context: TaskContext) -> WrittenPart:
+        structure = context.plan.layers[self.layer]
+        keys = context.plan.names.layers[self.layer].keys
+        touched = {name for site in structure.sites for name in folds.touched_keys(site) if name in keys}
+        folded = _FoldedLayer(context, self.layer, self.scales)
+        builder = PartBuilder(context, self.layer)
+        for name in sorted(touched - {linear.key for linear in structure.linears}):
+            builder.add_float(keys[name], folded.tensor(name))
+        return builder.write("folds")
+
+
+class SolvedTile(NamedTuple):
+    linears: Stored[list[SolvedLinear]]
+    records: tuple[LinearRecord, ...]
+
+
+@dataclass(frozen=True)
+class SolveTile(Task[SolvedTile]):
+    """The tile's rows are one matrix, so that they share one factorisation."""
+
+    layer: int
+    site: Site
+    tile: Tile
+    statistics: StripedStatistics | None
+    scales: ChannelScales
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(f"solving {self.site.tap}", self.layer, kind="solving")
+
+    def run(self, context: TaskContext) -> SolvedTile:
+        spans = self.tile.spans
+        names = context.plan.names.layers[self.layer]
+        context.weights.read_layers_ahead(self.layer)
+        folded = _FoldedLayer(context, self.layer, self.scales)
+        statistics = self._statistics(context, folded.scales)
+        weight = joined([folded.tensor(linear.key)[rows.start : rows.stop] for linear, rows in spans])
+        if statistics:  # RTN takes the weights in their own dtype
+            weight = weight.float()
+        row_counts = {names.module(linear): len(rows) for linear, rows in spans}
+        matrix = StackedLinears(row_counts, context.plan.execution.tokens)
+        feeds_softmax = torch.cat([torch.full([len(rows)], linear.feeds_softmax) for linear, rows in spans])
+        solver = context.solver(self.tile.recipe)
+        linears = solver.quantize([matrix], weight[None], statistics, feeds_softmax.to(context.device))
+        return SolvedTile(context.put(linears), context.records(self.layer, linears))
+
+    def _statistics(self, context: TaskContext, scales: folds.Scales) -> Statistics | None:
+        if not self.statistics:
+            return None
+        statistics = self.statistics.total(context)
+        if self.site.tap in scales and mode_of(context.recipe) is CalibrationMode.SOURCE_INPUTS:
+            statistics = statistics.divided(scales[self.site.tap])
+        if self.site.residual:
+            _, rows = self.tile.spans[0]
+            statistics = statistics.for_rows(rows)
+        return statistics
+
+
+@dataclass(frozen=True)
+class JoinTiles(Task[WrittenPart]):
+    layer: int
+    site: Site
+    tiles: Sequence[Stored[list[SolvedLinear]]]
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(f"solving {self.site.tap}", self.layer, kind="solving")
+
+    def run(self, context: TaskContext) -> WrittenPart:
+        builder = PartBuilder(context, self.layer)
+        pieces = (piece for tile in self.tiles for piece in context.store.get(tile))
+        for module, members in groupby(pieces, key=lambda piece: piece.module):
+            own = list(members)
+            quantized = [piece.weight for piece in own if isinstance(piece.weight, Quantized)]
+            floats = [piece.weight for piece in own if isinstance(piece.weight, Tensor)]
+            builder.add_weight(module, Quantized.joined(quantized) if quantized else torch.cat(floats), own[0].scheme)
+        return builder.write(self.site.tap)
+
+
+@dataclass(frozen=True)
+class RefitRouters(Task[WrittenPart]):
+    layer: int
+    site: Site
+    statistics: StripedStatistics
+    scales: ChannelScales
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("refitting routers", self.layer)
+
+    def run(self, context: TaskContext) -> WrittenPart:
+        refit = METHODS[context.recipe.method].refit
+        assert refit
+        folded = _FoldedLayer(context, self.layer, self.scales)
+        routers = list(map(folded.tensor, self.site.routers))
+        refitted = refit(torch.cat(routers).float()[None], self.statistics.total(context))[0]
+        keys = context.plan.names.layers[self.layer].keys
+        builder = PartBuilder(context, self.layer)
+        for name, router in zip(self.site.routers, refitted.split(list(map(len, routers))), strict=True):
+            builder.add_float(keys[name], router)
+        return builder.write("routers")
+
+
+class _FoldedLayer:
+    """The source's tensors, with the channel scales folded in."""
+
+    def __init__(self, context: TaskContext, layer: int, scales: ChannelScales) -> None:
+        self._context = context
+        self._layer = layer
+        self.scales = {tap: context.store.get(stored) for tap, stored in scales.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self._context.weights.source_tensor(self._layer, name)
+        if not self.scales:
+            return tensor
+        return folds.folded(name, tensor, self._context.plan.layers[self._layer], self.scales)
