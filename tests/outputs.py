@@ -16,6 +16,7 @@ from tiny import factory_for
 
 PACKED_LEAVES = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point"}
 PACKED_LEAVES |= {"qweight", "qzeros", "scales", "g_idx", "scaled_zeros"}
+PACKED_LEAVES |= {"weight_global_scale", "input_global_scale"}
 # Their float linears are [in, out].
 INPUT_MAJOR = {"gpt2", "gpt-sw3", "openai-gpt"}
 
@@ -73,6 +74,8 @@ def decode(leaves, config, module="linear"):
     bits = scheme_of(module, config)[0]
     if "weight" in leaves:
         return leaves["weight"].float() * leaves["weight_scale"].float()
+    if "weight_packed" in leaves and leaves["weight_packed"].dtype == torch.uint8:
+        return read_fp4(leaves)
     if config["quant_method"] == "compressed-tensors":
         rows, columns = leaves["weight_shape"].tolist()
         codes, scales = read_fields(leaves["weight_packed"], bits)[:, :columns], leaves["weight_scale"]
@@ -90,6 +93,14 @@ def decode(leaves, config, module="linear"):
         zeros = read_fields(leaves["qzeros"], bits).T + (config["checkpoint_format"] == "gptq")
     group = torch.arange(codes.shape[1]) * scales.shape[1] // codes.shape[1]
     return (codes - zeros[:, group]) * scales.float()[:, group]
+
+
+def read_fp4(leaves):
+    codes = read_fields(leaves["weight_packed"], 4)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+    scales = leaves["weight_scale"].float()
+    scales = scales / leaves["weight_global_scale"] if "weight_global_scale" in leaves else 2 ** (scales - 127)
+    return values * scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)
 
 
 def read_gemv(leaves, config):

@@ -142,7 +142,7 @@ def test_only_engines_that_load_it_get_a_command():
     low = commands(summary_of(Scheme(3, 128, True)), tensor_parallel=4)
     assert "vllm serve OUT --tensor-parallel-size 4\n" in low
     assert not re.search("sglang|GPTQModel", low)
-    w4a8 = commands(summary_of(Scheme(4, 128, True, int8_inputs=True)))
+    w4a8 = commands(summary_of(Scheme(4, 128, True, activations="int8")))
     assert "VLLM_STRICT_QUANT_SCHEME=1 vllm serve OUT --linear-backend humming\n" in w4a8
     own = commands(summary_of(Scheme(4, 128, True), "qqq", adapter_rank=40))
     assert 'adapter=Lora(rank=40, path="OUT/adapter")' in own

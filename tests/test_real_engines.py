@@ -56,7 +56,7 @@ def test_verify_in_vllms_own_server(tmp_path):
 def test_the_engines_parse_the_cards_commands(tmp_path, engine, program):
     python = python_with(engine)
     trials = []
-    for scheme in (Scheme(4, 128, True), Scheme(4, 128, True, int8_inputs=True)):
+    for scheme in (Scheme(4, 128, True), Scheme(4, 128, True, activations="int8")):
         output = Output("compressed-tensors", Declaration(scheme, {"linear": scheme}), family="qwen3_5_moe_text")
         checkpoint = CheckpointSummary("lab/model", output, 10**9, adapter_rank=40, needs_remote_code=True)
         commands = [usage.code for usage in serving.usages(checkpoint, tensor_parallel=8) if program in usage.code]

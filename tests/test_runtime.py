@@ -118,7 +118,8 @@ QUICK = ["gpt2", "gpt_oss", "llama4"]
     ("family", "settings"),
     [
         *(("mixtral", {"format": name, "group_size": 64}) for name in ("awq", "gptq", "llm-awq")),
-        ("mixtral", {"format": "compressed-tensors-fp8"}),
+        ("llama", {"format": "compressed-tensors-fp8"}),
+        ("mixtral", {"scheme": "MXFP4A16"}),
         ("llama", {"bits": 3, "asymmetric": True, "format": "gptq"}),
         *(pytest.param(name, {}, marks=() if name in QUICK else pytest.mark.slow) for name in LISTED),
     ],

@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 import rayquant
 from rayquant import RayquantError
-from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.quantizers.activations import InputRounding
 from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import Rotation, rotate, times_blocks
@@ -80,13 +80,13 @@ def test_rotations_lower_the_error_that_the_solver_leaves():
 
 def test_channel_scales_allow_for_int8_activations():
     (weight, inputs), errors = with_outliers(), []
-    for int8_inputs in (False, True):
-        scheme = Scheme(8, -1, True, "float32", int8_inputs=int8_inputs)
+    for activations in (None, "int8"):
+        scheme = Scheme(8, -1, True, "float32", activations=activations)
         scales = refined.channel_scales(Problem(weight[None], Statistics.of(inputs), scheme, 0.1), lambda s: s)[0]
         rounded = round_plainly(weight * scales, scheme).dequantize(torch.float32)
-        errors.append(distance(linear(rounded_tokens(inputs / scales), rounded), linear(inputs, weight)))
+        errors.append(distance(linear(InputRounding("int8")(inputs / scales), rounded), linear(inputs, weight)))
     assert errors[1] < 0.95 * errors[0]
-    assert not rounded_tokens(torch.zeros(1, 8)).any()
+    assert not InputRounding("int8")(torch.zeros(1, 8)).any()
 
 
 def test_two_levels_give_int8_weights_near_the_plain_ones():
@@ -161,7 +161,7 @@ def test_the_job_eval_and_the_loaded_model_agree(sources, tmp_path, family, sett
     for name, module in linears.items():
         is_exempt = ("o_proj" in name and "rules" in settings) or ("experts" in name and "format" in settings)
         wanted = None if is_exempt else settings["method"]
-        assert (bool(module.packed.rotation), module.rounds_inputs) == (wanted == "paroquant", wanted == "qqq")
+        assert (bool(module.packed.rotation), bool(module.input_rounding)) == (wanted == "paroquant", wanted == "qqq")
     with pytest.raises(RayquantError, match="activations, which"):
         rayquant.export(tmp_path, tmp_path.with_name("exported"), format="gptq")
 

@@ -12,6 +12,7 @@ import torch
 
 from rayquant.kernels import fast_path, grouped_products
 from rayquant.kernels.fast_path import FastPath, FastPathWarning
+from rayquant.kernels.quantizers.activations import ROUND_TOKENS
 from rayquant.models.forward.experts import ExpertCall, ExpertGroup, expert_sums
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -47,11 +48,12 @@ def test_a_fast_path_that_is_wrong_or_fails_gives_way_with_one_warning(fast_here
 
 @pytest.mark.parametrize("has_extras", [False, True])
 def test_grouped_products_give_the_sums_of_single_experts(fast_here, monkeypatch, has_extras):
+    monkeypatch.setattr(ROUND_TOKENS, "on", lambda *_: ROUND_TOKENS.plain)
     draws, products = fast_path.Draws(DEVICE), []
     module = SimpleNamespace(has_gate=False, act_fn=torch.relu, weights_inputs=has_extras)
     shapes = [(6, 8, 16), (6, 16, 8), (6, 8), (6, 16)][: 4 if has_extras else 2]
     stacks = (draws.integers(-1, 2, *shape, dtype=torch.bfloat16) for shape in shapes)
-    group = ExpertGroup(module, range(2, 8), *stacks, rounds_inputs=has_extras)
+    group = ExpertGroup(module, range(2, 8), *stacks, rounds_inputs="int8" if has_extras else None)
     # Experts before the group, and one within it and one at its end that get no token.
     chosen = torch.tensor([0, 2, 3, 5, 6], device=DEVICE)[draws.normal(20, 5).argsort(-1)[:, :2]]
     call = ExpertCall(draws.normal(20, 16).bfloat16(), chosen, draws.normal(20, 2).sigmoid())

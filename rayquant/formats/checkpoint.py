@@ -2,7 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter
-from rayquant.formats.codecs import scaled_floats
+from rayquant.formats.codecs import compressed_tensors, modelopt_config
+from rayquant.formats.codecs.scaled_floats import ScaledFloats
 from rayquant.formats.containers.safetensors import DTYPES, Entry, Padding, Spec, encode_header
 from rayquant.formats.encodings import Quantization, Weight, weights_of
 from rayquant.formats.registry import format_of
+from rayquant.kernels.quantizers.activations import InputRounding
 from rayquant.kernels.quantizers.quantized import LowRank, Quantized
+from rayquant.kernels.quantizers.scheme import Activations
 from rayquant.kernels.transfer import wait_for
 
 
@@ -34,6 +38,8 @@ class Checkpoint:
     fetch: Callable[[Entry], Tensor] = read_bytes
     """Gives bytes that it may keep, so what is read must not be changed in place."""
     base: "Checkpoint | None" = None
+    rounds_inputs: bool = True
+    """A job's source does not, so that it gives what a decoded copy would."""
 
     @classmethod
     def of(cls, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
@@ -46,7 +52,7 @@ class Checkpoint:
 
     def overlaid(self, entries: Mapping[str, Entry], quantization: Quantization | None) -> "Checkpoint":
         weights = ChainMap(weights_of(entries, quantization), self.weights)  # type: ignore[arg-type]
-        return replace(self, weights=weights, quantization=quantization, base=self)
+        return replace(self, weights=weights, quantization=quantization, base=self, rounds_inputs=True)
 
     def shape(self, key: str) -> tuple[int, ...]:
         """Also where the headers do not tell a packed linear's width."""
@@ -56,8 +62,9 @@ class Checkpoint:
         return tuple(self.read_packed(key.removesuffix(".weight"), torch.device("cpu"), codes=False).codes.shape)
 
     def stored(self, key: str, index: int | None = None) -> list[Entry]:
-        """What `read` will fetch."""
-        return list(self._weight(key, index).pieces.values())
+        """What `read` and `input_rounding` will fetch."""
+        weight = self._weight(key, index)
+        return [*weight.pieces.values(), *filter(None, [weight.input_scale])]
 
     def read(self, key: str, device: torch.device, dtype: torch.dtype, index: int | None = None) -> Tensor:
         """The tensor, or its `index`-th slice. Floats are given in `dtype`, and are finite."""
@@ -77,38 +84,44 @@ class Checkpoint:
     def _decoded(self, key: str, device: torch.device, dtype: torch.dtype, index: int | None) -> Tensor:
         weight = self._weight(key, index)
         if weight.encoding == "integers":
-            tensor = self.read_packed(key.removesuffix(".weight"), device).dequantize(dtype)
+            tensor = self._decoded_integers(key, device, dtype)
         elif weight.encoding == "plain":
             tensor = self._tensors(weight.pieces, device)["values"]
         else:
-            tensor = scaled_floats.decode(**self._tensors(weight.pieces, device), block=weight.block, dtype=dtype)
+            tensor = self.read_scaled(key, device, index).decode(dtype)
             tensor = tensor.mT if weight.encoding == "mxfp4-stack" else tensor
         tensor = _with_zeros(tensor, weight.padding) if weight.padding else tensor
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    def pieces(self, key: str, device: torch.device) -> dict[str, Tensor]:
-        """The tensors that make up a weight, as they are stored."""
-        return self._tensors(self.weights[key].pieces, device)
+    def _decoded_integers(self, key: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        module = key.removesuffix(".weight")
+        pieces = self.weights[key].pieces
+        config = self._owner(key).quantization or {}
+        if compressed_tensors.CODES not in pieces or pieces.keys() & {"weight_g_idx", adapter.DOWN}:
+            return self.read_packed(module, device).dequantize(dtype)
+        with _decoding(module):
+            return compressed_tensors.dequantize(self._tensors(pieces, device), config, dtype)
+
+    def read_scaled(self, key: str, device: torch.device, index: int | None = None) -> ScaledFloats:
+        """A weight of small floats, as it is stored."""
+        weight = self._weight(key, index)
+        return ScaledFloats(weight.block, **self._tensors(weight.pieces, device))
 
     def read_packed(self, module: str, device: torch.device, codes: bool = True) -> Quantized:
-        """Without `codes`, only the scales and zero points are read, and the codes are a shape."""
-        weight = self.weights[key := f"{module}.weight"]
-        if self.base and self.base.weights.get(key) is weight:
-            return self.base.read_packed(module, device, codes)
+        """Without `codes`, only the scales and zero points of packed integers are read, and the codes are a shape."""
+        key = f"{module}.weight"
+        weight = self.weights[key]
         if weight.encoding == "floats":
-            return scaled_floats.as_quantized(**self._tensors(weight.pieces, device), block=weight.block)
-        layout = format_of(self.quantization or {})
-        assert self.quantization and layout
+            return self.read_scaled(key, device).quantized()
+        config = self._owner(key).quantization or {}
+        codec = format_of(config)
+        assert codec
         pieces = weight.pieces
-        tensors = self._tensors({name: pieces[name] for name in pieces if codes or name != layout.CODES}, device)
+        tensors = self._tensors({name: pieces[name] for name in pieces if codes or name != codec.CODES}, device)
         if not codes:
-            tensors[layout.CODES] = torch.empty(weight.values.shape, dtype=torch_dtype(weight.values), device="meta")
-        try:
-            packed = layout.decode(tensors, self.quantization)
-        except KeyError as error:
-            raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
-        except RayquantError as error:
-            raise RayquantError(f"{module} cannot be decoded: {error}") from None
+            tensors[codec.CODES] = torch.empty(weight.values.shape, dtype=torch_dtype(weight.values), device="meta")
+        with _decoding(module):
+            packed = codec.decode(tensors, config)
         if adapter.DOWN not in tensors:
             return packed
         correction = LowRank(tensors[adapter.DOWN], tensors[adapter.UP])
@@ -116,13 +129,37 @@ class Checkpoint:
             raise RayquantError(f"The adapter for {module} does not have its shape, {list(packed.codes.shape)}.")
         return replace(packed, correction=correction)
 
-    def rounds_inputs(self, key: str) -> bool:
-        """Whether the kernel for this weight takes int8 activations."""
-        weight, config = self.weights.get(key), self.quantization
-        if self.base and self.base.weights.get(key) is weight:
-            return self.base.rounds_inputs(key)
-        layout = format_of(config) if config and weight and weight.encoding == "integers" else None
-        return bool(layout and config and layout.rounds_inputs(key.removesuffix(".weight"), config))
+    def activations(self, key: str) -> Activations | None:
+        """What the engines round the input of this weight's linear to."""
+        if key not in self.weights or self.weights[key].encoding == "plain":
+            return None
+        owner = self._owner(key)
+        config = owner.quantization
+        if not (config and owner.rounds_inputs):
+            return None
+        module = key.removesuffix(".weight")
+        if config.get("quant_method") in modelopt_config.METHODS:
+            return modelopt_config.activations(module, config)
+        codec = format_of(config)
+        return codec.activations(module, config) if codec else None
+
+    def input_rounding(self, key: str, device: torch.device) -> InputRounding | None:
+        kind = self.activations(key)
+        if kind is None:
+            return None
+        return InputRounding(kind, self.input_global_scale(key, device) if kind == "nvfp4" else None)
+
+    def input_global_scale(self, key: str, device: torch.device) -> Tensor:
+        """NVFP4's, as a divisor [1]."""
+        weight = self.weights[key]
+        if not weight.input_scale:
+            raise RayquantError(f"{key.removesuffix('.weight')} rounds its input to NVFP4, and that scale is missing.")
+        scale = self._tensors({"scale": weight.input_scale}, device)["scale"].float().reshape(1)
+        return 1 / scale if "multiplier" in weight.pieces else scale
+
+    def _owner(self, key: str) -> "Checkpoint":
+        """The one whose config describes this weight."""
+        return self.base._owner(key) if self.base and self.base.weights.get(key) is self.weights[key] else self
 
     def _weight(self, key: str, index: int | None) -> Weight:
         return self.weights[key] if index is None else self.weights[key].slice(index)
@@ -134,6 +171,16 @@ class Checkpoint:
             return raw.view(torch_dtype(entry)).view(entry.shape)
 
         return {name: tensor(name, entry) for name, entry in pieces.items()}
+
+
+@contextmanager
+def _decoding(module: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
+    except RayquantError as error:
+        raise RayquantError(f"{module} cannot be decoded: {error}") from None
 
 
 def torch_dtype(entry: Entry) -> torch.dtype:

@@ -6,13 +6,26 @@ from typing import Any, Literal
 
 from rayquant.errors import RayquantError
 from rayquant.formats import adapter, fused_experts
-from rayquant.formats.codecs import scaled_floats
+from rayquant.formats.codecs import modelopt_config, scaled_floats
+from rayquant.formats.codecs.base import Codec
 from rayquant.formats.containers.safetensors import Entry, Padding
 from rayquant.formats.registry import format_of
+from rayquant.kernels.decode import Block
 
 Quantization = Mapping[str, Any]
-READ_METHODS = ("compressed-tensors", "gptq", "awq", "paroquant", "qqq", "fp8", "fbgemm_fp8", "mxfp4")
+READ_METHODS = (
+    "compressed-tensors",
+    "gptq",
+    "awq",
+    "paroquant",
+    "qqq",
+    "fp8",
+    "fbgemm_fp8",
+    "mxfp4",
+    *modelopt_config.METHODS,
+)
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+_GLOBAL_SCALES = {"divisor": "weight_global_scale", "multiplier": "weight_scale_2"}
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", "input_global_scale", "qscale_act")
 
 
@@ -24,8 +37,10 @@ class Weight:
     """What is read for it. The values come first."""
     shape: tuple[int, ...]
     encoding: Literal["plain", "integers", "floats", "mxfp4-stack"] = "plain"
-    block: scaled_floats.Block = (1, 1)
+    block: Block = (1, 1)
     padding: Padding | None = None
+    input_scale: Entry | None = None
+    """A static one. In a ModelOpt checkpoint it multiplies, and NVFP4's in compressed-tensors divides."""
 
     def padded(self, padding: Padding) -> "Weight":
         shape = list(self.shape)
@@ -55,46 +70,96 @@ def check_readable(quantization: Quantization) -> None:
 
 def weights_of(entries: Mapping[str, Entry], quantization: Quantization | None) -> dict[str, Weight]:
     """Scales and the like are taken into the weight that they belong to, and every other tensor stands for itself."""
-    entries = fused_experts.unfused(entries)
-    left, weights = dict(entries), {}
-    method = quantization.get("quant_method") if quantization else None
-    layout, blocks = format_of(quantization or {}), _declared_blocks(quantization or {})
+    return _Sorter(fused_experts.unfused(entries), quantization or {}).weights()
 
-    def take(*keys: str) -> Entry | None:
-        found = [left.pop(key) for key in keys if key in left]
+
+class _Sorter:
+    def __init__(self, entries: Mapping[str, Entry], quantization: Quantization) -> None:
+        self.entries = entries
+        self.quantization = quantization
+        self.left = dict(entries)
+        self.codec = format_of(quantization)
+        self.blocks = _declared_blocks(quantization)
+        self.method = quantization.get("quant_method")
+
+    def weights(self) -> dict[str, Weight]:
+        weights = {}
+        for key, entry in self.entries.items():
+            module, _, leaf = key.rpartition(".")
+            if self._holds_nibbles(leaf, entry):
+                weights[f"{module}.weight"] = self._nibbles(key, entry)
+            elif self._holds_scaled_bytes(module, leaf, entry):
+                weights[key] = self._scaled(key, key, entry, entry.shape)
+            elif leaf.endswith("_blocks") and entry.dtype == "U8" and len(entry.shape) == 4:
+                weights[key.removesuffix("_blocks")] = self._mxfp4_stack(key, entry)
+            elif self.codec and leaf == self.codec.CODES:
+                weights[f"{module}.weight"] = self._integers(module, self.codec)
+        for key, entry in self.left.items():
+            _check_stands_alone(key, entry)
+            weights[key] = Weight({"values": entry}, entry.shape)
+        return weights
+
+    def _holds_nibbles(self, leaf: str, entry: Entry) -> bool:
+        if leaf == "weight":
+            is_modelopt = self.method in modelopt_config.METHODS and entry.dtype == "U8"
+            return is_modelopt or (self.method, entry.dtype) == ("fp8", "I8")
+        return leaf == "weight_packed" and entry.dtype == "U8"
+
+    def _holds_scaled_bytes(self, module: str, leaf: str, entry: Entry) -> bool:
+        if (self.method, leaf, entry.dtype) == ("compressed-tensors", "weight", "I8"):
+            return f"{module}.weight_scale" in self.entries and f"{module}.weight_zero_point" not in self.entries
+        return entry.dtype in ("F8_E4M3", "F8_E5M2") and "scale" not in leaf
+
+    def _nibbles(self, key: str, entry: Entry) -> Weight:
+        shape = (*entry.shape[:-1], 2 * entry.shape[-1])
+        return self._scaled(f"{key.rpartition('.')[0]}.weight", key, replace(entry, dtype="U8"), shape)
+
+    def _scaled(self, name: str, key: str, values: Entry, shape: tuple[int, ...]) -> Weight:
+        """The weight `name`, whose values are stored under `key`."""
+        module = key.rpartition(".")[0]
+        del self.left[key]
+        spellings = _within(module, _WEIGHT_SCALES) if name.endswith(".weight") else []
+        scales = self._take(f"{key}_scale_inv", f"{key}_scale", *spellings)
+        weight = _floats(name, shape, values, scales, self.blocks)
+        global_scales = {piece: self._take(f"{module}.{leaf}") for piece, leaf in _GLOBAL_SCALES.items()}
+        pieces = weight.pieces | {piece: entry for piece, entry in global_scales.items() if entry}
+        if values.dtype == "U8" and weight.block == (1, 16) and not any(global_scales.values()):
+            raise RayquantError(f"{name} is stored as NVFP4, and its global scale is missing.")
+        input_scale = self._take(f"{key}_activation_scale", *_within(module, _ACTIVATION_SCALES))
+        return replace(weight, pieces=pieces, input_scale=input_scale)
+
+    def _mxfp4_stack(self, key: str, entry: Entry) -> Weight:
+        name = key.removesuffix("_blocks")
+        count, rows, groups, _ = entry.shape
+        values = replace(self.left.pop(key), shape=(count, rows, 16 * groups))
+        weight = _floats(name, (count, rows, 32 * groups), values, self._take(f"{name}_scales"), [(1, 32)])
+        return replace(weight, shape=(count, 32 * groups, rows), encoding="mxfp4-stack")
+
+    def _integers(self, module: str, codec: Codec) -> Weight:
+        leaves = *codec.TENSORS, *adapter.LEAVES
+        pieces = {leaf: piece for leaf in leaves if (piece := self._take(f"{module}.{leaf}"))}
+        self._take(*_within(module, _ACTIVATION_SCALES))
+        try:
+            shape = codec.shape({leaf: piece.shape for leaf, piece in pieces.items()}, self.quantization)
+        except KeyError as error:
+            raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
+        return Weight(pieces, shape, "integers")
+
+    def _take(self, *keys: str) -> Entry | None:
+        """The first that is there. None of them is left."""
+        found = [self.left.pop(key) for key in keys if key in self.left]
         return found[0] if found else None
 
-    for key, entry in entries.items():
-        module, _, leaf = key.rpartition(".")
-        is_nibbles = (leaf, entry.dtype) in (("weight_packed", "U8"), ("weight", "I8" if method == "fp8" else None))
-        if is_nibbles or (entry.dtype in ("F8_E4M3", "F8_E5M2") and "scale" not in leaf):
-            name = f"{module}.weight" if is_nibbles else key
-            spellings = [f"{module}.{spelling}" for spelling in _WEIGHT_SCALES if name.endswith(".weight")]
-            scales = take(f"{key}_scale_inv", f"{key}_scale", *spellings)
-            take(f"{key}_activation_scale", *(f"{module}.{spelling}" for spelling in _ACTIVATION_SCALES))
-            shape = (*entry.shape[:-1], 2 * entry.shape[-1]) if is_nibbles else entry.shape
-            weights[name] = _floats(name, shape, left.pop(key), scales, take(f"{module}.weight_global_scale"), blocks)
-        elif leaf.endswith("_blocks") and entry.dtype == "U8" and len(entry.shape) == 4:
-            name, (count, rows, groups, _) = key.removesuffix("_blocks"), entry.shape
-            values = replace(left.pop(key), shape=(count, rows, 16 * groups))
-            found = _floats(name, (count, rows, 32 * groups), values, take(f"{name}_scales"), None, [(1, 32)])
-            weights[name] = replace(found, shape=(count, 32 * groups, rows), encoding="mxfp4-stack")
-        elif layout and quantization and leaf == layout.CODES:
-            leaves = *layout.TENSORS, *adapter.LEAVES
-            pieces = {name: piece for name in leaves if (piece := take(f"{module}.{name}"))}
-            take(*(f"{module}.{spelling}" for spelling in _ACTIVATION_SCALES))
-            try:
-                shape = layout.shape({name: piece.shape for name, piece in pieces.items()}, quantization)
-            except KeyError as error:
-                raise RayquantError(f"{module} cannot be decoded: {error.args[0]} is missing.") from None
-            weights[f"{module}.weight"] = Weight(pieces, shape, "integers")
-    for key, entry in left.items():
-        if key.endswith(("_scale_inv", ".weight_scale")):
-            raise RayquantError(f"{key} is the scale of a weight that is missing, or stored in a way that is not read.")
-        if adapter.is_adapters(key) and entry.file.startswith(f"{adapter.FOLDER}/"):
-            raise RayquantError(f"its adapter is for {key.rpartition('.')[0]}, which is no packed linear; move it.")
-        weights[key] = Weight({"values": entry}, entry.shape)
-    return weights
+
+def _within(module: str, leaves: tuple[str, ...]) -> list[str]:
+    return [f"{module}.{leaf}" for leaf in leaves]
+
+
+def _check_stands_alone(key: str, entry: Entry) -> None:
+    if key.endswith(("_scale_inv", ".weight_scale")):
+        raise RayquantError(f"{key} is the scale of a weight that is missing, or stored in a way that is not read.")
+    if adapter.is_adapters(key) and entry.file.startswith(f"{adapter.FOLDER}/"):
+        raise RayquantError(f"its adapter is for {key.rpartition('.')[0]}, which is no packed linear; move it.")
 
 
 def _floats(
@@ -102,23 +167,20 @@ def _floats(
     shape: tuple[int, ...],
     values: Entry,
     scales: Entry | None,
-    divisor: Entry | None,
-    blocks: list[scaled_floats.Block],
+    blocks: list[Block],
 ) -> Weight:
     if not scales:
-        raise RayquantError(
-            f"{name} is stored as {'FP8' if 'F8' in values.dtype else 'FP4'}, and its scale is missing."
-        )
-    if len(shape) < 2 or not (block := scaled_floats.block_of(shape, scales.shape, blocks)):
+        kind = "FP8" if "F8" in values.dtype else "FP4"
+        raise RayquantError(f"{name} is stored as {kind}, and its scale is missing.")
+    block = scaled_floats.block_of(shape, scales.shape, blocks) if len(shape) >= 2 else None
+    if not block:
         raise RayquantError(
             f"The scales of {name} have the shape {list(scales.shape)}, which does not fit {list(shape)}."
         )
-    return Weight(
-        {"values": values, "scales": scales} | ({"divisor": divisor} if divisor else {}), shape, "floats", block
-    )
+    return Weight({"values": values, "scales": scales}, shape, "floats", block)
 
 
-def _declared_blocks(quantization: Quantization) -> list[scaled_floats.Block]:
+def _declared_blocks(quantization: Quantization) -> list[Block]:
     groups = (group.get("weights") or {} for group in quantization.get("config_groups", {}).values())
     default = (128, 128) if quantization.get("quant_method") == "fp8" else None
     declared = (quantization.get("weight_block_size") or default, *(group.get("block_structure") for group in groups))

@@ -13,12 +13,15 @@ _CUDA_INNER_TILES = 2
 
 def group_size_for(width: int, dtype: torch.dtype, device: torch.device) -> int | None:
     """The largest group of the kernel's that divides `width`, if there is a kernel."""
-    has_cuda_kernel = (
-        device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
-    )
-    return next(
-        (size for size in _GROUP_SIZES if width % size == 0 and (device.type == "cpu" or has_cuda_kernel)), None
-    )
+    if not _has_kernel(dtype, device):
+        return None
+    return next((size for size in _GROUP_SIZES if width % size == 0), None)
+
+
+def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu"
 
 
 def pack(codes: Tensor) -> Tensor:

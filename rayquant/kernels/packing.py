@@ -11,8 +11,6 @@ from torch.nn.functional import pad
 
 from rayquant.kernels.fast_path import Draws, FastPath
 
-_FIELD_WIDTHS = (8, 16, 32)
-
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., K] to int32 [..., ceil(K * bits / 32)], with a zero tail."""
@@ -30,7 +28,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
         pairs = _reinterpret(_padded(codes, 8), torch.int16)
         return _reinterpret((pairs >> 4).bitwise_or_(pairs).to(torch.uint8), torch.int32)
     octets = _reinterpret(_padded(codes, 32), torch.int64)
-    for width in _FIELD_WIDTHS if bits < 8 else ():
+    for width in _merged_widths(bits):
         used, mask = _field(width, bits)
         octets = (octets & mask).bitwise_or_((octets >> (width - used)).bitwise_and_(mask << used))
     stream = octets.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
@@ -43,10 +41,15 @@ def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
         return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[..., :count]
     stream = _reinterpret(_padded(words, bits), torch.uint8).unflatten(-1, (-1, bits))
     octets = _reinterpret(pad(stream, (0, 8 - bits)).flatten(-2), torch.int64)
-    for width in reversed(_FIELD_WIDTHS) if bits < 8 else ():
+    for width in reversed(_merged_widths(bits)):
         used, mask = _field(width, bits)
         octets = (octets & mask).bitwise_or_((octets << (width - used)).bitwise_and_(mask << width))
     return octets.view(torch.uint8)[..., :count]
+
+
+def _merged_widths(bits: int) -> tuple[int, ...]:
+    """Whole bytes have no gaps to close."""
+    return (8, 16, 32) if bits < 8 else ()
 
 
 def _field(width: int, bits: int) -> tuple[int, int]:

@@ -23,11 +23,11 @@ def take_rows(matrices: Tensor, rows: Tensor) -> Tensor:
     return matrices.flatten(0, 1).index_select(0, (rows + offsets).flatten()).unflatten(0, rows.shape)
 
 
-def permuted(gram: Tensor, order: Tensor) -> Tensor:
+def permuted(hessian: Tensor, order: Tensor) -> Tensor:
     """[B, K, K] with its rows and columns in `order` [B, K]."""
-    result = torch.empty_like(gram)
+    result = torch.empty_like(hessian)
     for start in range(0, order.shape[1], _STRIPE_ROWS):
-        stripe = take_rows(gram, order[:, start : start + _STRIPE_ROWS])
+        stripe = take_rows(hessian, order[:, start : start + _STRIPE_ROWS])
         torch.gather(stripe, 2, order[:, None].expand_as(stripe), out=result[:, start : start + _STRIPE_ROWS])
     return result
 

@@ -36,8 +36,10 @@ class Rotation:
         """[rounds, K] each: a channel's partner, and the angle by which it turns toward that."""
         channels = torch.arange(self.pairs.shape[1], device=self.pairs.device)
         members = self.pairs + channels // self.width * self.width
-        places, angles = members.argsort(-1), self.angles.float()
-        return members.gather(1, places ^ 1), torch.stack([angles, -angles], -1).flatten(1).gather(1, places)
+        places = members.argsort(-1)
+        angles = self.angles.float()
+        signed_angles = torch.stack([angles, -angles], -1).flatten(1)
+        return members.gather(1, places ^ 1), signed_angles.gather(1, places)
 
     def turns(self) -> Tensor:
         """float32 [G, width, width]: the orthogonal matrix by which the rounds multiply each group of a row."""
@@ -85,7 +87,8 @@ def _rotate_groups(values: Tensor, scales: Tensor, partners: Tensor, angles: Ten
 
 
 def _trials(draws: Draws, dtype: torch.dtype, width: int) -> Iterator[tuple[Any, ...]]:
-    pairs, scales = draws.normal(3, 2, width).argsort(-1).flatten(1), 1 + draws.normal(2 * width) / 8
+    pairs = draws.normal(3, 2, width).argsort(-1).flatten(1)
+    scales = 1 + draws.normal(2 * width) / 8
     partners, angles = Rotation(pairs, draws.normal(3, width), scales, width).by_channel()
     yield draws.normal(11, 2 * width).to(dtype), scales, partners.int(), angles, width
 

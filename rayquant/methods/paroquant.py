@@ -1,7 +1,7 @@
 """ParoQuant (Liang et al., 2025): channel scales and pairwise rotations in front of the codes.
 
 The paper trains them on activations. Here they minimise the error that the solver is expected to leave, which for
-each group is the square of its steps times the pivots of its Gram matrix, and so needs no data beyond that matrix.
+each group is the square of its steps times the pivots of its Hessian, and so needs no data beyond that matrix.
 """
 
 import math
@@ -16,8 +16,12 @@ from rayquant.methods import refined
 from rayquant.methods.base import Problem, Solution
 from rayquant.methods.subsample import spread_rows
 
-_STEPS, _ROWS_PER_STEP, _MOST_ROWS = 40, 256, 4096
-_ANGLE_RATE, _SCALE_RATE, _MAX_SCALE = 0.12, 0.04, 32.0
+_STEPS = 40
+_ROWS_PER_STEP = 256
+_MOST_ROWS = 4096
+_ANGLE_RATE = 0.12
+_SCALE_RATE = 0.04
+_MAX_SCALE = 32.0
 # Covers the rounding of the rotated matrix, whose shrinkage is already in it.
 _FINAL_DAMPING = 1e-3
 
@@ -49,7 +53,8 @@ def _group_costs(gram: Tensor, width: int) -> Tensor:
 
 def _fit(problem: Problem, costs: Tensor) -> Rotation:
     """Adam on a few rows at a time. The groups do not interact, so their losses are summed as logarithms."""
-    scheme, random = problem.scheme, torch.Generator().manual_seed(0)
+    scheme = problem.scheme
+    random = torch.Generator().manual_seed(0)
     rows = problem.quantizer.grouped(spread_rows(problem.weight.flatten(0, 1), _MOST_ROWS)).transpose(0, 1)
     rows = rows / rows.square().mean((1, 2), keepdim=True).sqrt().clamp(min=1e-30) + 1e-4
     pairs = _butterflies(scheme.rotations, len(rows), scheme.group_size, random).to(rows.device)
@@ -75,8 +80,11 @@ def _fit(problem: Problem, costs: Tensor) -> Rotation:
 
 
 def _expected_error(rotation: Rotation, rows: Tensor, costs: Tensor) -> Tensor:
-    turns, scales = rotation.turns(), rotation.scales.view(-1, rotation.width, 1)
-    ranges = (rows @ (turns / scales)).square().square().square().sum(-1).add(1e-30).pow(0.25).sum(-1)
+    turns = rotation.turns()
+    scales = rotation.scales.view(-1, rotation.width, 1)
+    # The 8-norm is a smooth stand-in for a group's largest weight.
+    eighth_powers = (rows @ (turns / scales)).square().square().square()
+    ranges = eighth_powers.sum(-1).add(1e-30).pow(0.25).sum(-1)
     blocks = (scales * turns).double()
     pivots = torch.linalg.cholesky_ex(blocks.mT @ costs @ blocks).L.diagonal(dim1=1, dim2=2).square().sum(-1)
     error: Tensor = (ranges.log() + pivots.log()).sum()
@@ -85,7 +93,8 @@ def _expected_error(rotation: Rotation, rows: Tensor, costs: Tensor) -> Tensor:
 
 def _butterflies(rounds: int, groups: int, width: int, random: torch.Generator) -> Tensor:
     """Pairs under which log2(width) rounds connect every channel of a group with every other."""
-    depth, pairs = width.bit_length() - 1, []
+    depth = width.bit_length() - 1
+    pairs = []
     for index in range(rounds):
         if index % depth == 0:
             channels = torch.rand(groups, width, generator=random).argsort(-1)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rayquant.kernels import int8
 from rayquant.kernels.products import loose_dtype
 from rayquant.kernels.quantizers.base import Quantizer
+from rayquant.kernels.quantizers.elements import INT8_LARGEST
 from rayquant.kernels.quantizers.search import search_weighted_grids
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal, factorise
@@ -87,8 +87,8 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     largest = peaks.amax((1, 2), keepdim=True)
     sizes, scales = (peaks / largest).square().clamp(min=1e-12), torch.ones_like(costs)
     # The ratio of the two grids' squared steps.
-    token_share = (scheme.middle / int8.LARGEST) ** 2
-    column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.int8_inputs else None
+    token_share = (scheme.middle / INT8_LARGEST) ** 2
+    column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.activations == "int8" else None
     for _ in range(_SCALE_ITERATIONS):
         norms = powers @ scales[..., None] ** power
         ranges, scaled_costs = sizes * norms ** (2 / power), costs / scales**2

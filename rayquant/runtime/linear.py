@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.quantizers.activations import InputRounding
 from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.runtime.weights import PackedWeight
 
@@ -22,13 +22,13 @@ class PackedLinear(nn.Module):
         dtype: torch.dtype,
         bias: Tensor | None = None,
         adapter: LowRank | None = None,
-        rounds_inputs: bool = False,
+        input_rounding: InputRounding | None = None,
     ) -> None:
         super().__init__()
         self.packed = packed
         self.out_features = packed.rows
         self.in_features = packed.columns
-        self.rounds_inputs = rounds_inputs
+        self.input_rounding = input_rounding
         # Empty, and there so that casting the model changes the dtype of `weight`.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=packed.words.device), persistent=False)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -47,7 +47,7 @@ class PackedLinear(nn.Module):
 
     def project(self, inputs: Tensor, rows: slice) -> Tensor:
         flat = inputs.reshape(-1, self.in_features)
-        taken = rounded_tokens(flat) if self.rounds_inputs else flat
+        taken = self.input_rounding(flat) if self.input_rounding else flat
         taken = self.packed.rotation(taken) if self.packed.rotation else taken
         needs_gradient = taken.requires_grad and torch.is_grad_enabled()
         outputs = _Product.apply(taken, self.packed, rows) if needs_gradient else self.packed.product(taken, rows)

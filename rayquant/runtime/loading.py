@@ -8,7 +8,6 @@ from torch import nn
 
 from rayquant.errors import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
-from rayquant.formats.codecs import scaled_floats
 from rayquant.formats.registry import format_of
 from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.models.forward.experts import find_experts
@@ -125,10 +124,7 @@ class _Loader:
         device = self.skeleton.device
         weight = checkpoint.weights[key]
         if weight.encoding == "floats":
-            values, *scales = checkpoint.pieces(key, device).values()
-            return FloatWeight(
-                values, scaled_floats.plain_scales(len(values), weight.block, *scales), weight.block, weight.shape[1]
-            )
+            return FloatWeight(checkpoint.read_scaled(key, device), weight.shape[1])
         if weight.encoding != "integers" or not (codec := format_of(checkpoint.quantization or {})):
             return None
         codes = checkpoint.read_packed(key.removesuffix(".weight"), device)
@@ -137,7 +133,8 @@ class _Loader:
     def _linear(
         self, key: str, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None
     ) -> PackedLinear:
-        return PackedLinear(packed, self.skeleton.dtype, bias, adapter, self.checkpoint.rounds_inputs(key))
+        rounding = self.checkpoint.input_rounding(key, self.skeleton.device)
+        return PackedLinear(packed, self.skeleton.dtype, bias, adapter, rounding)
 
     def _adapter(self, on_disk: str, in_memory: str, shape: tuple[int, ...]) -> LowRank | None:
         adapter = self.unused.pop(on_disk, None) or self.unused.pop(in_memory, None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from rayquant.formats.codecs import scaled_floats
+from rayquant.formats.codecs.scaled_floats import ScaledFloats
 from rayquant.kernels import int4, packing
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.tile_sizes import tile_sizes
@@ -113,17 +113,17 @@ class FloatWeight(PackedWeight):
 
     scales: Tensor
 
-    def __init__(self, values: Tensor, scales: Tensor, block: scaled_floats.Block, columns: int) -> None:
-        super().__init__(len(values), columns)
-        self.kind = values.dtype
-        self.block_columns = block[1]
-        self.register_buffer("words", values.view(torch.uint8))
-        self.register_buffer("scales", scales.repeat_interleave(block[0], 0)[: self.rows])
+    def __init__(self, stored: ScaledFloats, columns: int) -> None:
+        super().__init__(len(stored.values), columns)
+        self.kind = stored.values.dtype
+        block_rows, self.block_columns = stored.block
+        self.register_buffer("words", stored.values.view(torch.uint8))
+        self.register_buffer("scales", stored.block_scales().float().repeat_interleave(block_rows, 0)[: self.rows])
 
     def decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
         if rows.start == rows.stop:
             return self.words.new_empty(0, self.columns, dtype=dtype)
-        return scaled_floats.decode(self.words[rows].view(self.kind), self.scales[rows], (1, self.block_columns), dtype)
+        return ScaledFloats((1, self.block_columns), self.words[rows].view(self.kind), self.scales[rows]).decode(dtype)
 
 
 def integer_weight(weight: Quantized, bits: int, dtype: torch.dtype) -> PackedWeight:

@@ -10,9 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rayquant.calibration.sources import Sources
 from rayquant.errors import RayquantError
+from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, WEIGHT_ONLY_BITS
 from rayquant.settings.limited_yaml import parse_yaml
 from rayquant.settings.recipes import read_recipe
-from rayquant.settings.rules import PRESETS, Bits, GroupSize, Rule, from_digits
+from rayquant.settings.rules import PRESETS, Bits, GroupSize, Rule, SchemeName, bits_of, check_scheme, from_digits
 
 GROUP_SIZES = range(128, 0, -16)
 FP8_FORMAT = "compressed-tensors-fp8"
@@ -25,6 +26,7 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("format", "qqq"): {"method": "qqq"},
     ("method", "qqq"): {"format": "qqq"},
 }
+_IMPLIED |= {("scheme", name): {"bits": bits_of(name)} for name in (*WEIGHT_ONLY_BITS, *FIXED_SCHEMES)}
 _FORMATS_OF = {"paroquant": ("paroquant",), "qqq": ("qqq", "compressed-tensors")}
 _CHECKPOINT_REVISION = "The branch, tag or commit of a checkpoint on the hub. By default main."
 _MAX_SECONDS = 10**9
@@ -155,6 +157,11 @@ class ResultSettings(BaseModel):
     method: Literal["refined", "tuned", "gptq", "awq", "rtn", "paroquant", "qqq"] = Field(
         "refined", description="How codes are chosen."
     )
+    scheme: SchemeName = Field(
+        None,
+        description="What weights and activations are rounded to, in any letter case. By default W4A16. "
+        "All but W4A16 and W8A16 also fix the group size, the symmetry and the format.",
+    )
     bits: Bits = Field(4, description="Bits for each weight.")
     group_size: GroupSize = Field(
         None,
@@ -278,7 +285,23 @@ class ResultSettings(BaseModel):
     @classmethod
     def _follow_choices(cls, given: dict[str, Any]) -> dict[str, Any]:
         implied = (_IMPLIED.get((name, str(given.get(name))), {}) for name in ("method", "format"))
-        return {name: value for defaults in implied for name, value in defaults.items()} | given
+        by_scheme = _IMPLIED.get(("scheme", str(given.get("scheme")).upper()), {})
+        return {name: value for defaults in (*implied, by_scheme) for name, value in defaults.items()} | given
+
+    @model_validator(mode="after")
+    def _check_schemes(self) -> Self:
+        check_scheme(self.scheme, self.bits, self.group_size, self.asymmetric)
+        for name in filter(None, (self.scheme, *(rule.scheme for rule in self.rules))):
+            if name in WEIGHT_ONLY_BITS:
+                if self.format in (FP8_FORMAT, "qqq"):
+                    raise ValueError(f"the {self.format} format does not hold {name}")
+            elif self.format != "compressed-tensors":
+                raise ValueError(f"{name} is written only in the compressed-tensors format, not {self.format}")
+            elif self.adapter_rank:
+                raise ValueError(f"an adapter corrects only weights that are packed integers, which {name}'s are not")
+        if self.scheme and self.method == "qqq":
+            raise ValueError(f"qqq gives W4A8, not {self.scheme}")
+        return self
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
@@ -425,6 +448,7 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
     values = read_recipe(recipe) if recipe else {}
     if given.keys() & set(_DATA_SIZES):
         values = {name: value for name, value in values.items() if name not in _DATA_SIZES}
+    values = {name: value for name, value in values.items() if name not in _replaced_by(given)}
     values |= given
     if unknown := values.keys() - model.model_fields.keys():
         raise _unknown("setting", min(unknown), model)
@@ -440,6 +464,14 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         subject = f"{place} cannot be {reprlib.repr(problem['input'])}" if place else "The settings conflict"
         raise RayquantError(f"{subject}: {reason}.") from None
+
+
+def _replaced_by(given: dict[str, Any]) -> tuple[str, ...]:
+    """A scheme takes the place of a recipe's bits and so on, and bits take the place of its scheme."""
+    if not given.get("scheme"):
+        return ("scheme",) if "bits" in given else ()
+    is_fixed = str(given["scheme"]).upper() in FIXED_SCHEMES
+    return ("bits", "group_size", "asymmetric", "format") if is_fixed else ("bits",)
 
 
 def _unknown(kind: str, name: str, model: type[BaseModel]) -> RayquantError:

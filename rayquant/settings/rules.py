@@ -9,12 +9,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from rayquant import patterns
 from rayquant.errors import RayquantError
+from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, WEIGHT_ONLY_BITS
 
 
 def from_digits(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
 
 
+def _in_capitals(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+Name = Literal["W4A16", "W8A16", "MXFP4", "MXFP4A16", "FP8_DYNAMIC", "W8A8"]
+SchemeName = Annotated[Name | None, BeforeValidator(_in_capitals)]
 Bits = Annotated[Literal[2, 3, 4, 8], BeforeValidator(from_digits)]
 GroupSize = Annotated[Literal[16, 32, 48, 64, 80, 96, 112, 128, -1] | None, BeforeValidator(from_digits)]
 
@@ -28,7 +35,9 @@ class Rule(BaseModel):
     """A glob over a linear's whole name in the checkpoint, or `re:` and a regular expression."""
     keep: Literal["float", "source"] | None = None
     """A float linear may be rescaled with its neighbours. One kept as the source has it keeps its bytes."""
+    scheme: SchemeName = None
     bits: Bits | None = None
+    """Gives weight-only integers, whatever the job's `scheme`."""
     group_size: GroupSize = None
     asymmetric: bool | None = None
     method: Literal["refined", "gptq", "awq", "rtn"] | None = None
@@ -47,7 +56,23 @@ class Rule(BaseModel):
             raise ValueError(f"{reprlib.repr(self.match)} is not a regular expression ({error})") from None
         if self.keep and (others := self.model_dump(exclude_none=True, exclude={"match", "keep"})):
             raise ValueError(f"a module that is kept is not quantized, so it cannot have {min(others)}")
+        check_scheme(self.scheme, self.bits, self.group_size, self.asymmetric)
         return self
+
+
+def bits_of(scheme: str) -> int:
+    return WEIGHT_ONLY_BITS.get(scheme) or FIXED_SCHEMES[scheme].bits
+
+
+def check_scheme(name: str | None, bits: int | None, group_size: int | None, asymmetric: bool | None) -> None:
+    """What is given beside a named scheme must agree with it."""
+    if name and bits not in (None, bits_of(name)):
+        raise ValueError(f"{name} has {bits_of(name)} bits, not {bits}")
+    if fixed := FIXED_SCHEMES.get(name or ""):
+        if group_size not in (None, fixed.group_size):
+            raise ValueError(f"{name} has a group size of {fixed.group_size}, not {group_size}")
+        if asymmetric:
+            raise ValueError(f"{name} is symmetric")
 
 
 def check_matching_time(rules: Sequence[Rule], names: Collection[str]) -> None:

@@ -49,7 +49,7 @@ class WeightStore:
         self._decoder = WeightReader(skeleton, self.model_dtype)
         self._source_names = assignment.source.names
         self._quantized_names = (assignment.candidate or assignment.source).names
-        self.source = self._opened(assignment.source)
+        self.source = replace(self._opened(assignment.source), rounds_inputs=False)
         self._source_is_remote = bool(assignment.source.folder.service)
         self._candidate = self._opened(assignment.candidate) if assignment.candidate else None
         self._overlay = lru_cache(4)(self._overlaid)

@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rayquant.errors import RayquantError
+from rayquant.formats.codecs.base import Config, Shapes
 from rayquant.formats.codecs.gptq import declared_scheme, exclusion_rules
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels import packing
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 
-Config = Mapping[str, Any]
-Shapes = Mapping[str, tuple[int, ...]]
 _BITS = 4
 # How far float16 rounding can take `scale * zero / scale` from a whole number.
 _ZERO_TOLERANCE = 0.05
@@ -49,8 +48,8 @@ class _Awq:
         """The config does not say whether the codes are symmetric."""
         return declared_scheme(module, {"bits": _BITS, "group_size": _group_size(config), "sym": False})
 
-    def rounds_inputs(self, module: str, config: Config) -> bool:
-        return False
+    def activations(self, module: str, config: Config) -> None:
+        return None
 
     def describe(self, declared: Declaration) -> dict[str, Any]:
         if declared.fp8 or len({scheme.group_size for scheme in declared.schemes}) > 1:
@@ -110,9 +109,11 @@ class Gemv(_Awq):
         }
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
-        groups = _groups(columns := 8 * tensors[self.CODES].shape[1], config)
-        codes, zeros = packing.unpack(tensors[self.CODES], _BITS, columns), tensors["qzeros"]
-        return Quantized(codes, tensors["scales"][:, :groups], packing.unpack(zeros, _BITS, groups))
+        columns = 8 * tensors[self.CODES].shape[1]
+        groups = _groups(columns, config)
+        codes = packing.unpack(tensors[self.CODES], _BITS, columns)
+        zeros = packing.unpack(tensors["qzeros"], _BITS, groups)
+        return Quantized(codes, tensors["scales"][:, :groups], zeros)
 
     def shape(self, shapes: Shapes, config: Config) -> tuple[int, int]:
         return shapes["scales"][0], 8 * shapes[self.CODES][1]
@@ -142,7 +143,9 @@ class GemvFast(_Awq):
         tile_rows, columns = tensors[self.CODES].shape
         tiles = packing.unpack(tensors[self.CODES].view(torch.int32), _BITS, 4 * columns)
         codes = tiles.reshape(tile_rows, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(-1, columns)
-        scales, offsets = (tensors[name][: _groups(columns, config)].T for name in ("scales", self.zeros_name))
+        groups = _groups(columns, config)
+        scales = tensors["scales"][:groups].T
+        offsets = tensors[self.zeros_name][:groups].T
         zeros = (-offsets.float() / scales.float()).nan_to_num(0)
         if (zeros - zeros.round().clamp(0, 15)).abs().max() > _ZERO_TOLERANCE:
             raise RayquantError(f"its {self.zeros_name} are not whole multiples of its scales.")

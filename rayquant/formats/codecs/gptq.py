@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
+from rayquant.formats.codecs.base import Config, Shapes
 from rayquant.formats.declaration import Declaration, tree_pattern, with_fused_names
 from rayquant.kernels import packing
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 
-Config = Mapping[str, Any]
-V1, V2 = "gptq", "gptq_v2"
+V1 = "gptq"
+V2 = "gptq_v2"
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,21 @@ class Gptq:
             self.CODES: packing.pack(weight.codes, scheme.bits).T,
             "qzeros": packing.pack(zeros.T, scheme.bits),
             "scales": weight.scales.T,
-            "g_idx": _plain_groups(weight.codes.shape[1], weight.scales.shape[1]),
+            "g_idx": _groups_in_order(weight.codes.shape[1], weight.scales.shape[1]),
         }
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
-        scales, groups = tensors["scales"].T, tensors["g_idx"]
-        if (bits := self.bits_of(tensors[self.CODES].shape, len(groups))) not in (2, 3, 4, 8):
+        scales = tensors["scales"].T
+        groups = tensors["g_idx"]
+        bits = self.bits_of(tensors[self.CODES].shape, len(groups))
+        if bits not in (2, 3, 4, 8):
             raise RayquantError(f"it has {bits} bits, which GPTQModel packs in another way.")
         zeros = _zeros(tensors["qzeros"], bits, len(scales), config).T
-        plain = torch.equal(groups.cpu(), _plain_groups(len(groups), scales.shape[1]))
+        is_in_order = torch.equal(groups.cpu(), _groups_in_order(len(groups), scales.shape[1]))
         codes = packing.unpack(tensors[self.CODES].T, bits, len(groups))
-        return Quantized(codes, scales, zeros, None if plain else groups)
+        return Quantized(codes, scales, zeros, None if is_in_order else groups)
 
-    def shape(self, shapes: Mapping[str, tuple[int, ...]], config: Config) -> tuple[int, int]:
+    def shape(self, shapes: Shapes, config: Config) -> tuple[int, int]:
         return shapes["scales"][1], shapes["g_idx"][0]
 
     def bits_of(self, codes: tuple[int, ...], columns: int) -> int:
@@ -64,8 +67,8 @@ class Gptq:
     def scheme_of(self, module: str, config: Config) -> Scheme:
         return declared_scheme(module, config)
 
-    def rounds_inputs(self, module: str, config: Config) -> bool:
-        return False
+    def activations(self, module: str, config: Config) -> None:
+        return None
 
     def describe(self, declared: Declaration) -> dict[str, Any]:
         if declared.fp8 or len({scheme.symmetric for scheme in declared.schemes}) > 1:
@@ -95,8 +98,9 @@ def version_of(config: Config) -> str:
 
 
 def declared_scheme(module: str, config: Config) -> Scheme:
-    rules = ((pattern.removeprefix("+:"), own) for pattern, own in (config.get("dynamic") or {}).items())
-    own = {**config, **next((own for pattern, own in rules if re.match(pattern, module)), {})}
+    rules = (config.get("dynamic") or {}).items()
+    matching = (overrides for pattern, overrides in rules if re.match(pattern.removeprefix("+:"), module))
+    own = {**config, **next(matching, {})}
     return Scheme(own["bits"], own["group_size"], own.get("sym", True), "float16")
 
 
@@ -118,5 +122,5 @@ def _grid(scheme: Scheme) -> dict[str, Any]:
     return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
 
 
-def _plain_groups(columns: int, groups: int) -> Tensor:
+def _groups_in_order(columns: int, groups: int) -> Tensor:
     return torch.arange(columns, dtype=torch.int32) // -(-columns // groups)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rayquant.errors import RayquantError
-from rayquant.formats.codecs.awq import Config, Gemm
+from rayquant.formats.codecs.awq import Gemm
+from rayquant.formats.codecs.base import Config
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
@@ -33,8 +34,10 @@ class ParoQuant(Gemm):
         return super().encode(weight, scheme) | own
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
-        weight, pairs = super().decode(tensors, config), tensors["pairs"]
-        columns, width = weight.codes.shape[1], weight.codes.shape[1] // weight.scales.shape[1]
+        weight = super().decode(tensors, config)
+        pairs = tensors["pairs"]
+        columns = weight.codes.shape[1]
+        width = columns // weight.scales.shape[1]
         rotation = Rotation(pairs, tensors["theta"], tensors["channel_scales"].flatten(), width)
         shapes = pairs.shape[1:], rotation.angles.shape, rotation.scales.shape
         if shapes != ((columns,), (len(pairs), columns // 2), (columns,)):

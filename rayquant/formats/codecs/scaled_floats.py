@@ -1,12 +1,15 @@
-"""Small floats with a scale for each block, as large models are released: FP8, MXFP4 and NVFP4."""
+"""Small floats with a scale for each block, as large models are released: FP8, MXFP4 and NVFP4.
+
+W8A8's int8 is stored like FP8, and read here too.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rayquant.kernels.quantizers.elements import E2M1, E4M3
+from rayquant.kernels.decode import CODINGS, Block, decode_blocks
 from rayquant.kernels.quantizers.quantized import Quantized
-
-Block = tuple[int, int]
 
 
 def block_of(shape: tuple[int, ...], scales: tuple[int, ...], declared: list[Block]) -> Block | None:
@@ -18,40 +21,44 @@ def block_of(shape: tuple[int, ...], scales: tuple[int, ...], declared: list[Blo
     return next((block for block in blocks if (-(-rows // block[0]), -(-columns // block[1])) == grid), None)
 
 
-def decode(values: Tensor, scales: Tensor, block: Block, dtype: torch.dtype, divisor: Tensor | None = None) -> Tensor:
-    """[..., N, K] from FP8 values, or from bytes [..., N, K / 2] that hold two E2M1 values each."""
-    if values.ndim > 2:
-        return torch.stack([decode(*pair, block, dtype, divisor) for pair in zip(values, scales, strict=True)])
-    weight = values.float() if values.is_floating_point() else _from_nibbles(values)
-    rows, columns = weight.shape
-    scales = plain_scales(rows, block, scales, divisor).repeat_interleave(block[1], 1)[:, :columns]
-    whole = rows // block[0]
-    weight[: whole * block[0]].view(whole, block[0], columns).mul_(scales[:whole, None])
-    weight[whole * block[0] :] *= scales[-1]
-    return weight.to(dtype)
+@dataclass(frozen=True)
+class ScaledFloats:
+    """A weight's tensors as they are stored."""
 
+    block: Block
+    values: Tensor
+    """[..., N, K] of FP8 or int8, or uint8 [..., N, K / 2] that hold two E2M1 values each."""
+    scales: Tensor
+    divisor: Tensor | None = None
+    multiplier: Tensor | None = None
+    """NVFP4's global scale, as compressed-tensors and as ModelOpt store it."""
 
-def as_quantized(values: Tensor, scales: Tensor, block: Block, divisor: Tensor | None = None) -> Quantized:
-    """One matrix of E4M3 or E2M1 values in whole blocks of columns, as the methods hold it."""
-    rows = len(values)
-    by_row = plain_scales(rows, block, scales, divisor).repeat_interleave(block[0], 0)[:rows]
-    zeros = torch.zeros_like(by_row, dtype=torch.uint8)
-    octets = values.view(torch.uint8)
-    if values.is_floating_point():
-        return Quantized(octets, by_row, zeros, element=E4M3)
-    codes = torch.stack([octets & 15, octets >> 4], -1).flatten(1)
-    return Quantized(codes, by_row, zeros, element=E2M1)
+    def block_scales(self) -> Tensor:
+        """[..., rows of blocks, columns of blocks]: all that a value is multiplied by."""
+        *batch, rows, _ = self.values.shape
+        scales = self.scales.reshape(*batch, -(-rows // self.block[0]), -1)
+        if scales.element_size() == 1:
+            is_e4m3 = scales.dtype == torch.float8_e4m3fn
+            scales = (scales if is_e4m3 else scales.view(torch.float8_e8m0fnu)).float()
+        if self.divisor is not None:
+            return scales.float() / self.divisor
+        return scales if self.multiplier is None else scales.float() * self.multiplier
 
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        coding = CODINGS[self.values.dtype]
+        columns = self.values.shape[-1] * 8 // coding.bits
+        octets = self.values.view(torch.uint8)
+        return decode_blocks(octets, self.block_scales(), None, columns, self.block, coding, dtype)
 
-def plain_scales(rows: int, block: Block, scales: Tensor, divisor: Tensor | None = None) -> Tensor:
-    """A float32 matrix, with what each block is multiplied by."""
-    if scales.element_size() == 1 and scales.dtype != torch.float8_e4m3fn:
-        scales = scales.view(torch.float8_e8m0fnu)
-    scales = scales.float().reshape(-(-rows // block[0]), -1)
-    return scales if divisor is None else scales / divisor
-
-
-def _from_nibbles(values: Tensor) -> Tensor:
-    levels = E2M1.decode(torch.arange(16, dtype=torch.uint8, device=values.device))
-    pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1)
-    return pairs.index_select(0, values.view(torch.uint8).flatten().int()).view(len(values), -1)
+    def quantized(self) -> Quantized:
+        """One matrix in whole blocks of columns, as the methods hold it."""
+        coding = CODINGS[self.values.dtype]
+        rows = len(self.values)
+        codes = self.values.view(torch.uint8) ^ coding.flip
+        if coding.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+        scales = self.block_scales().repeat_interleave(self.block[0], 0)[:rows]
+        zeros = torch.full_like(scales, coding.zero_point, dtype=torch.uint8)
+        divisor = self.divisor if self.multiplier is None else 1 / self.multiplier
+        global_scales = None if divisor is None else divisor.reshape(1, 1).repeat(rows, 1)
+        return Quantized(codes, scales, zeros, element=coding.element, global_scales=global_scales)

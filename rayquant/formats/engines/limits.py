@@ -2,7 +2,7 @@
 
 from rayquant.formats.engines.families import family_of
 from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit
-from rayquant.formats.engines.tiles import MARLIN_TILES
+from rayquant.formats.engines.tiles import FP8_BLOCKS, MARLIN_TILES
 
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
@@ -35,7 +35,7 @@ LIMITS = (
     Limit(
         (VLLM, SGLANG),
         "the kernels take groups of 32, 64 or 128, or whole rows",
-        lambda o: o.uses(lambda s: s.group_size not in (-1, 32, 64, 128)),
+        lambda o: o.uses(lambda s: s.is_integer and s.group_size not in (-1, 32, 64, 128)),
     ),
     Limit(
         (VLLM, SGLANG),
@@ -140,6 +140,7 @@ LIMITS = (
         "it is not known to read a quantized embedding for this family",
         lambda o: o.declared.embedding and not family_of(o.family).packs_embedding,
     ),
+    FP8_BLOCKS,
     # Last, so that it is the verdict only where other widths would be enough.
     MARLIN_TILES,
 )

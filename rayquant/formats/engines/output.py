@@ -16,7 +16,7 @@ SERVERS = (VLLM, SGLANG)
 
 
 class Shape(NamedTuple):
-    """An integer linear as the engines run it, fused with its neighbours. A routed expert goes by its last one."""
+    """A quantized linear as the engines run it, fused with its neighbours. A routed expert goes by its last one."""
 
     parts: tuple[tuple[int, int], ...]
     """The rows of each part, and the most ranks that they are cut over."""
@@ -63,6 +63,9 @@ class Output:
     """The modules, on disk, that hold routed experts."""
     has_adapter: bool = False
     shapes: frozenset[Shape] = frozenset()
+    """Of the linears that Marlin runs: packed integers and FP4."""
+    block_shapes: frozenset[Shape] = frozenset()
+    """Of those that are rounded to FP8 blocks."""
     ranks: int = 1
 
     @property

@@ -48,6 +48,35 @@ def encode(level, zero, ELEMENT: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def decode(code, ELEMENT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """From int32. By way of float16, since older GPUs have no conversion from FP8."""
+    if ELEMENT.kind == "integers":
+        level = code.to(tl.float32)
+    elif ELEMENT.kind == "table":
+        level = tl.full(code.shape, ELEMENT.lowest, tl.float32)
+        for index in tl.static_range(1, len(ELEMENT.levels)):
+            level = tl.where(code == index, ELEMENT.levels[index], level)
+    else:
+        sign = code >> (ELEMENT.bits - 1)
+        magnitude = code & ((1 << (ELEMENT.bits - 1)) - 1)
+        half = ((magnitude << (10 - ELEMENT.mantissa_bits)) | (sign << 15)).to(tl.int16).to(tl.float16, bitcast=True)
+        level = half.to(tl.float32) * (1 / ELEMENT.half_factor)
+        level = tl.where(tl.abs(level) > ELEMENT.highest, float("nan"), level)
+    return level
+
+
+@triton.jit
+def store_as(pointers, values, mask):  # type: ignore[no-untyped-def]
+    """float32 values, rounded to the pointers' dtype as torch does. Triton's interpreter would truncate to bfloat16."""
+    if pointers.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.int32, bitcast=True)
+        upper = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        tl.store(pointers, upper.to(tl.int16).to(tl.bfloat16, bitcast=True), mask=mask)
+    else:
+        tl.store(pointers, values, mask=mask)
+
+
+@triton.jit
 def _whole(value):  # type: ignore[no-untyped-def]
     """Adding 1.5 * 2^23 rounds to the nearest whole number, and ties to even, as torch does."""
     return (value + 12582912.0) - 12582912.0

@@ -13,7 +13,8 @@ def _pack(  # type: ignore[no-untyped-def]
     codes, words, total, row_codes, row_words, BITS: tl.constexpr, WORDS: tl.constexpr, CODES: tl.constexpr
 ):
     place = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)
-    row, first_bit = (place // row_words)[:, None], (place % row_words * 32)[:, None]
+    row = (place // row_words)[:, None]
+    first_bit = (place % row_words * 32)[:, None]
     column = first_bit // BITS + tl.arange(0, CODES)[None, :]
     shift = column * BITS - first_bit
     mask = (place < total)[:, None] & (column < row_codes) & (shift < 32)

@@ -12,9 +12,12 @@ _TILE_VALUES = 1024
 def _rotate(  # type: ignore[no-untyped-def]
     values, turned, scales, partners, angles, tokens, columns, width, rounds, TOKENS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    token, first = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * width
-    column, inside = first + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < width
-    places, mask = token[:, None] * columns + column[None, :], (token < tokens)[:, None] & inside[None, :]
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    first = tl.program_id(1) * width
+    column = first + tl.arange(0, WIDTH)
+    inside = tl.arange(0, WIDTH) < width
+    places = token[:, None] * columns + column[None, :]
+    mask = (token < tokens)[:, None] & inside[None, :]
     tile = tl.load(values + places, mask=mask, other=0.0).to(tl.float32)
     tile *= tl.load(scales + column, mask=inside, other=0.0)[None, :]
     for turn in range(rounds):
@@ -27,7 +30,9 @@ def _rotate(  # type: ignore[no-untyped-def]
 
 def rotate_groups(values: Tensor, scales: Tensor, partners: Tensor, angles: Tensor, width: int) -> Tensor:
     values, scales, partners, angles = (tensor.contiguous() for tensor in (values, scales, partners, angles))
-    (tokens, columns), turned, padded_width = values.shape, torch.empty_like(values), triton.next_power_of_2(width)
+    tokens, columns = values.shape
+    turned = torch.empty_like(values)
+    padded_width = triton.next_power_of_2(width)
     tile_tokens = max(1, _TILE_VALUES // padded_width)
     _rotate[triton.cdiv(tokens, tile_tokens), columns // width](
         *(values, turned, scales, partners, angles, tokens, columns, width, len(partners)),

@@ -11,8 +11,10 @@ _TILE_CODES = 1024
 @triton.jit
 def _unpack(words, codes, row_words, row_codes, BITS: tl.constexpr, CODES: tl.constexpr):  # type: ignore[no-untyped-def]
     tiles = tl.cdiv(row_codes, CODES)
-    row, column = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * CODES + tl.arange(0, CODES)
-    word, shift = column * BITS // 32, column * BITS % 32
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    column = tl.program_id(0) % tiles * CODES + tl.arange(0, CODES)
+    word = column * BITS // 32
+    shift = column * BITS % 32
     stream = tl.load(words + row * row_words + word, mask=word < row_words, other=0).to(tl.int64)
     if 32 % BITS != 0:
         following = tl.load(words + row * row_words + word + 1, mask=word + 1 < row_words, other=0).to(tl.int64)

@@ -17,6 +17,7 @@ Array = Any
 """A float32 tensor or NumPy array."""
 
 _FLOAT32_EXPONENT = 0x7F800000
+_SMALLEST_SCALE = 2.0**-40
 _HALF_MANTISSA_BITS = 10
 _HALF_SMALLEST_NORMAL = 2.0**-14
 
@@ -132,8 +133,11 @@ class Table:
 
 Element = Integers | Floats | Table
 
+INT8_LARGEST = 127.0
 E2M1 = Floats(2, 1, 6.0)
 E4M3 = Floats(4, 3, 448.0)
+E5M2 = Floats(5, 2, 57344.0)
+E8M0 = Floats(8, 0, 2.0**127)
 # A scale past the dtype's range is left to overflow when it is stored, which is an error.
 SCALE_TYPES = {
     "bfloat16": Floats(8, 7, 2.0**127),
@@ -153,6 +157,12 @@ def round_within_(values: Array, element: Element, low: Array | float, high: Arr
     else:
         values.clamp_(low, high)
     element.round_(values)
+
+
+def power_of_two_above(scales: Tensor) -> Tensor:
+    """For float32. That of zero is small, and still leaves room to multiply and divide by."""
+    power_below = scales.clamp(min=_SMALLEST_SCALE).view(torch.int32) & _FLOAT32_EXPONENT
+    return 2 * power_below.view(torch.float32)
 
 
 def ascending_levels(element: Element, device: torch.device) -> Tensor:

@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rayquant.kernels import int8
 from rayquant.kernels.quantizers.base import Grid, Quantizer
-from rayquant.kernels.quantizers.elements import Integers
+from rayquant.kernels.quantizers.elements import INT8_LARGEST, Integers
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 
@@ -44,5 +43,5 @@ class QqqQuantizer(IntegerQuantizer):
         above = groups.amax(-1).float() - weight.zeros
         below = weight.zeros - groups.amin(-1).float()
         reach = torch.maximum(above, below).clamp_(min=1)
-        row_scales = (reach * weight.scales).amax(-1, keepdim=True) / int8.LARGEST
+        row_scales = (reach * weight.scales).amax(-1, keepdim=True) / INT8_LARGEST
         return replace(weight, scales=(weight.scales / row_scales).half(), row_scales=row_scales)

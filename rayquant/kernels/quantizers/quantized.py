@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels import int8
-from rayquant.kernels.permute import row_chunks
-from rayquant.kernels.quantizers.elements import Element, Integers
+from rayquant.kernels.decode import Coding, decode_blocks
+from rayquant.kernels.quantizers.elements import INT8_LARGEST, Element, Integers
 from rayquant.kernels.rotation import Rotation
 
-_BY_ROW = ("codes", "scales", "zeros", "row_scales")
+_BY_ROW = ("codes", "scales", "zeros", "row_scales", "global_scales")
 _ANY_INTEGERS = Integers(8)
 
 
@@ -43,6 +42,8 @@ class Quantized:
     """Only a whole linear has one."""
     element: Element = _ANY_INTEGERS
     """What the codes stand for."""
+    global_scales: Tensor | None = None
+    """[..., N, 1]: NVFP4's divisor, for its codec to take out of `scales` again."""
 
     @classmethod
     def joined(cls, parts: Sequence["Quantized"]) -> "Quantized":
@@ -70,13 +71,7 @@ class Quantized:
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The float weights that give the same outputs."""
         needs_float32 = self.rotation or self.correction
-        values = torch.empty_like(
-            self.codes, dtype=torch.float32 if needs_float32 else dtype, memory_format=torch.contiguous_format
-        )
-        uncorrected = replace(self, correction=None)
-        for rows in row_chunks(self.codes):
-            values[rows] = uncorrected[rows]._values()
-        return self.completed(values).to(dtype)
+        return self.completed(self._values(torch.float32 if needs_float32 else dtype)).to(dtype)
 
     def completed(self, values: Tensor) -> Tensor:
         """The float weights, if the codes stood for `values`."""
@@ -86,18 +81,19 @@ class Quantized:
             values = values.addmm(self.correction.up.float(), self.correction.down.float())
         return values
 
-    def _values(self) -> Tensor:
-        values = self.element.decode(self.codes)
-        scales = self.scales.float()
-        zeros = self.zeros.float()
-        if self.column_groups is None:
-            groups = values.unflatten(-1, (scales.shape[-1], -1))
-            values = groups.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(-2)
-        else:
-            values.sub_(zeros[..., self.column_groups]).mul_(scales[..., self.column_groups])
-        if self.row_scales is not None:
-            values.round_().clamp_(-int8.LARGEST - 1, int8.LARGEST).mul_(self.row_scales)
-        return values
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        scales = self.scales
+        zeros = self.zeros
+        if self.column_groups is not None:
+            scales = scales[..., self.column_groups]
+            zeros = zeros[..., self.column_groups]
+        columns = self.codes.shape[-1]
+        block = (1, columns // scales.shape[-1])
+        coding = Coding(self.element, 8)
+        if self.row_scales is None:
+            return decode_blocks(self.codes, scales, zeros, columns, block, coding, dtype)
+        values = decode_blocks(self.codes, scales, zeros, columns, block, coding, torch.float32)
+        return values.round_().clamp_(-INT8_LARGEST - 1, INT8_LARGEST).mul_(self.row_scales).to(dtype)
 
     @property
     def _by_row(self) -> list[str]:

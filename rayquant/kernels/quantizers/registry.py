@@ -1,7 +1,8 @@
 from functools import cache
 
 from rayquant.kernels.quantizers.base import Quantizer
-from rayquant.kernels.quantizers.fp8 import Fp8Quantizer
+from rayquant.kernels.quantizers.fp4 import Mxfp4Quantizer, Nvfp4Quantizer
+from rayquant.kernels.quantizers.fp8 import Fp8BlockQuantizer, Fp8Quantizer
 from rayquant.kernels.quantizers.integer import IntegerQuantizer, QqqQuantizer
 from rayquant.kernels.quantizers.scheme import Scheme
 
@@ -9,7 +10,11 @@ from rayquant.kernels.quantizers.scheme import Scheme
 QUANTIZERS: dict[str, type[Quantizer]] = {
     "integer": IntegerQuantizer,
     "qqq": QqqQuantizer,
+    "int8": IntegerQuantizer,
     "fp8": Fp8Quantizer,
+    "fp8-block": Fp8BlockQuantizer,
+    "nvfp4": Nvfp4Quantizer,
+    "mxfp4": Mxfp4Quantizer,
 }
 
 

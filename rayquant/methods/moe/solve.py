@@ -46,7 +46,7 @@ def solve_experts(problem: ExpertProblem, solver: MatrixSolver) -> SolvedExperts
     observer = problem.observer
     down_scales = _down_scales(problem, solver)
     group = problem.source.rescaled(observer.input_scales, down_scales) if observer else problem.source
-    group = replace(group, rounds_inputs=solver.scheme.int8_inputs and solver.recipe.rounding)
+    group = replace(group, rounds_inputs=solver.scheme.activations if solver.recipe.rounding else None)
 
     linears = solver.quantize(problem.gate_up, group.gate_up, observer.gate_up() if observer else None)
     down_statistics = None

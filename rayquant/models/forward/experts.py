@@ -11,8 +11,9 @@ from torch.nn.functional import linear
 
 from rayquant.errors import RayquantError
 from rayquant.kernels.grouped_products import can_group, grouped_linear
-from rayquant.kernels.int8 import rounded_tokens
 from rayquant.kernels.products import padded_rows
+from rayquant.kernels.quantizers.activations import InputRounding
+from rayquant.kernels.quantizers.scheme import Activations
 from rayquant.kernels.slots import SortedSlots
 from rayquant.models.forward.patching import as_rows
 from rayquant.models.structure import Experts
@@ -58,8 +59,10 @@ class ExpertGroup:
     """[E, H, I]"""
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    rounds_inputs: bool = False
-    """Whether each projection takes int8 activations."""
+    rounds_inputs: Activations | None = None
+    """What each projection rounds its input to."""
+    input_global_scales: Tensor | None = None
+    """[E, 2]: NVFP4's, for gate and up and for down, once they are chosen."""
 
     @classmethod
     def from_stacks(cls, module: Any, ids: Sequence[int], read: Callable[[str], Tensor]) -> "ExpertGroup":
@@ -75,13 +78,21 @@ class ExpertGroup:
         return cls(module, ids, first, down, gate_up_bias, down_bias)
 
     def project_gate_up(self, index: int, inputs: Tensor) -> Tensor:
-        return self._project(index, self._as_multiplied(inputs), self.gate_up, self.gate_up_bias)
+        return self._project(index, self.rounded(index, inputs, 0), self.gate_up, self.gate_up_bias)
 
     def project_down(self, index: int, inputs: Tensor) -> Tensor:
-        return self._project(index, self._as_multiplied(inputs), self.down, self.down_bias)
+        return self._project(index, self.rounded(index, inputs, 1), self.down, self.down_bias)
 
-    def _as_multiplied(self, inputs: Tensor) -> Tensor:
-        return rounded_tokens(inputs) if self.rounds_inputs else inputs
+    def rounded(self, index: int, inputs: Tensor, projection: int) -> Tensor:
+        """The inputs as gate and up (0) or down (1) multiply them."""
+        if not self.rounds_inputs:
+            return inputs
+        scales = self.input_global_scales
+        own = None if scales is None else self._by_row(index, scales[:, projection, None], len(inputs))
+        return InputRounding(self.rounds_inputs, own)(inputs)
+
+    def _by_row(self, index: int, values: Tensor, rows: int) -> Tensor:
+        return values[index]
 
     def _project(self, index: int, inputs: Tensor, stack: Tensor, biases: Tensor | None) -> Tensor:
         return linear(inputs, stack[index], None if biases is None else biases[index])
@@ -138,9 +149,10 @@ class _AllAtOnce(ExpertGroup):
 
     def _project(self, index: int, inputs: Tensor, stack: Tensor, biases: Tensor | None) -> Tensor:
         products = grouped_linear(inputs, stack, self.bounds)
-        if biases is None:
-            return products
-        return products.add_(biases.repeat_interleave(self.bounds.diff(), 0, output_size=len(inputs)))
+        return products if biases is None else products.add_(self._by_row(index, biases, len(inputs)))
+
+    def _by_row(self, index: int, values: Tensor, rows: int) -> Tensor:
+        return values.repeat_interleave(self.bounds.diff(), 0, output_size=rows)
 
 
 def expert_sums(calls: Sequence[ExpertCall], groups: Iterable[ExpertGroup]) -> list[Tensor]:

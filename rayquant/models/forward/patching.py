@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rayquant.kernels.int8 import rounded_tokens
+from rayquant.kernels.quantizers.activations import InputRounding
 
 
 class StopForward(Exception):
@@ -46,15 +46,18 @@ def attributes_set(root: nn.Module, names: Sequence[str], value: Any) -> Iterato
             setattr(*place, old)
 
 
-def round_inputs(linear: nn.Module) -> None:
-    """Make it take int8 activations. A hook would also round what `forwards_replaced` sees of the input."""
+def round_inputs(linear: nn.Module, rounding: InputRounding) -> None:
+    """A hook would also round what `forwards_replaced` sees of the input."""
+    vars(linear)["input_rounding"] = rounding
     if not isinstance(linear, _RoundsInputs):
         linear.__class__ = _rounding(type(linear))  # type: ignore[arg-type]
 
 
 class _RoundsInputs(nn.Module):
+    input_rounding: InputRounding
+
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(rounded_tokens(inputs), *args, **kwargs)
+        return super().forward(self.input_rounding(inputs), *args, **kwargs)
 
 
 @cache

@@ -17,6 +17,8 @@ from rayquant.models.hf.tables import device_for
 from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure, ModelNames
 from rayquant.models.weights.key_mapping import Namer
 
+_PACKED_DTYPES = ("I32", "I16", "I8", "U8", "F8_E4M3")
+
 
 class WeightReader:
     """Gives tensors the values that a stock loader would, in the dtype that the skeleton computes in."""
@@ -60,10 +62,18 @@ class WeightReader:
 
         first, down = names.projections[:-1], names.projections[-1:]
         gate_up_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
-        rounds_inputs = checkpoint.rounds_inputs(f"{names.module(ids[0], down[0])}.weight")
+        rounds_inputs = checkpoint.activations(f"{names.module(ids[0], down[0])}.weight")
+        scales = self._input_global_scales(checkpoint, names, ids) if rounds_inputs == "nvfp4" else None
         return ExpertGroup(
-            module, ids, stack(first, "weight"), stack(down, "weight"), gate_up_bias, down_bias, rounds_inputs
+            module, ids, stack(first, "weight"), stack(down, "weight"), gate_up_bias, down_bias, rounds_inputs, scales
         )
+
+    def _input_global_scales(self, checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> Tensor:
+        """They are joined on the host, so that they take one copy to the device."""
+        projections = names.projections[0], names.projections[-1]
+        keys = (f"{names.module(expert, projection)}.weight" for expert in ids for projection in projections)
+        scales = [checkpoint.input_global_scale(key, torch.device("cpu")) for key in keys]
+        return torch.cat(scales).view(-1, 2).to(self.skeleton.device, non_blocking=True)
 
     def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Some of the tensors outside the layers."""
@@ -103,8 +113,8 @@ class LoadedLayer:
             if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
                 install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
                 self._origins[name] = origin
-                if checkpoint.rounds_inputs(key):
-                    round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]))
-                was_packed = before is not None and before.dtype in ("I32", "I16", "U8", "F8_E4M3")
+                if rounding := checkpoint.input_rounding(key, self.reader.skeleton.device):
+                    round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]), rounding)
+                was_packed = before is not None and before.dtype in _PACKED_DTYPES
                 revised |= was_packed and before != source.weights[key].values
         return revised

@@ -69,7 +69,7 @@ class Repacking:
             raise RayquantError(
                 f"The groups of {module} are in activation order, which only the dense format can take."
             )
-        if weight.rotation or scheme.int8_inputs:
+        if weight.rotation or scheme.activations:
             raise RayquantError(f"{module} rotates or rounds its activations, which {self.name} would not do.")
         is_centred = bool((weight.zeros == scheme.middle).all())
         has_its_groups = weight.scales.shape[1] * scheme.group_width(columns) == columns

@@ -1,5 +1,6 @@
 """All that the engines' limits depend on, gathered from an output's plan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from rayquant.formats.declaration import Declaration, fused_name
@@ -30,7 +31,8 @@ def engine_view(tensors: OutputTensors, declaration: Declaration) -> Output:
         initialises_from_weights=needs_float_weights(skeleton, table.layers),
         float_linears=keeps_a_linear or any(layer.skipped for layer in facts.layers),
         has_adapter=table.has_adapter,
-        shapes=_served_shapes(table),
+        shapes=_served_shapes(table, lambda scheme: scheme.is_integer or scheme.bits == 4),
+        block_shapes=_served_shapes(table, lambda scheme: scheme.grid == "fp8-block"),
         ranks=table.settings.tensor_parallel,
     )
     return _with_experts(output, tensors)
@@ -76,17 +78,19 @@ def _storage_name(scheme: Scheme) -> str:
     """Group sizes are left out: they matter only to the kernels, which have limits of their own."""
     if scheme.grid == "fp8":
         return "FP8 rows"
+    if scheme.name:
+        return scheme.name
     traits = {"asymmetric": not scheme.symmetric, "by rows": scheme.group_size == -1, "A8": scheme.int8_inputs}
     grid = f"int{scheme.bits}" if scheme.is_integer else scheme.grid
     return " ".join([grid, *(trait for trait, holds in traits.items() if holds)])
 
 
-def _served_shapes(table: ModuleTable) -> frozenset[Shape]:
+def _served_shapes(table: ModuleTable, is_wanted: Callable[[Scheme], bool]) -> frozenset[Shape]:
     fused: dict[str, list[Candidate]] = {}
     for module, treatment in table.quantized.items():
         linear = table.candidates[module]
         is_expert_gate_or_up = linear.experts and not linear.splits_columns
-        if linear.layer is not None and treatment.scheme.is_integer and not is_expert_gate_or_up:
+        if linear.layer is not None and is_wanted(treatment.scheme) and not is_expert_gate_or_up:
             fused.setdefault(fused_name(module), []).append(linear)
     key_heads = setting(table.facts.namer.skeleton.text_config, "num_key_value_heads")
 

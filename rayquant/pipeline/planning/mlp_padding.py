@@ -14,6 +14,7 @@ import torch
 from rayquant.errors import RayquantError
 from rayquant.formats.containers.safetensors import Padding
 from rayquant.formats.engines.limit_checks import only_misses_tiles, suits_sglangs_kernels
+from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES
 from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.config import load_config
 from rayquant.models.hf.meta_model import Skeleton
@@ -43,7 +44,7 @@ def fitted(settings: Settings, source: Source) -> tuple[Source, ModuleTable]:
         return source, table_from_rules(settings, facts)
 
     def in_slices_of(size: int) -> tuple[Source, ModuleTable]:
-        unit = settings.tensor_parallel * math.lcm(size, *(rule.group_size or 1 for rule in settings.all_rules))
+        unit = settings.tensor_parallel * math.lcm(size, *_group_sizes(settings))
         used = {linear.columns for linear in facts.candidates().values() if linear.splits_columns}
         widths = {key: width + -width % unit for key, width in widths_of(source.config).items() if width in used}
         wider = widened(source, facts, widths)
@@ -63,6 +64,13 @@ def fitted(settings: Settings, source: Source) -> tuple[Source, ModuleTable]:
             if suits_sglangs_kernels(OutputSpec(wider_table).for_engines):
                 return wider, wider_table
     return narrowest, table
+
+
+def _group_sizes(settings: Settings) -> list[int]:
+    """Those that rules and named schemes fix."""
+    names = (settings.scheme, *(rule.scheme for rule in settings.rules))
+    by_name = [FIXED_SCHEMES[name].group_size for name in names if name and name in FIXED_SCHEMES]
+    return [*by_name, *(rule.group_size or 1 for rule in settings.all_rules)]
 
 
 def widths_of(config: Mapping[str, Any]) -> dict[str, int]:

@@ -73,7 +73,9 @@ class Planner:
     def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
         """Those that serve the output, or would with this `group_size`."""
         modules, declared = self.modules, self.output_spec.declaration
-        units = {module: group_size or treatment.scheme.group_size for module, treatment in modules.quantized.items()}
+        schemes = {module: treatment.scheme for module, treatment in modules.quantized.items()}
+        units = {module: scheme.group_size for module, scheme in schemes.items()}
+        units |= {module: group_size for module, scheme in schemes.items() if group_size and scheme.is_integer}
         units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
         split = {
             (modules.candidates[m].columns, unit) for m, unit in units.items() if modules.candidates[m].splits_columns

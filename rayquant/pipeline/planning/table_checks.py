@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from rayquant.errors import RayquantError
 from rayquant.formats.declaration import fused_name
 from rayquant.formats.registry import FORMATS
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.pipeline.planning.model_info import Candidate
 from rayquant.pipeline.planning.module_table import ModuleTable
@@ -42,6 +43,7 @@ def check_shapes(table: ModuleTable) -> None:
     for module, treatment in table.quantized.items():
         linear = table.candidates[module]
         by_group_size.setdefault(treatment.scheme.group_size, {})[module] = linear
+        _check_fixed_groups(module, linear, treatment.scheme, table.settings.tensor_parallel)
         if obstacle := FORMATS[name].obstacle(treatment.scheme, linear.rows, linear.columns):
             raise RayquantError(f"The {name} format cannot hold {module}: {obstacle}.")
     for size, linears in by_group_size.items():
@@ -60,6 +62,18 @@ def check_fused(table: ModuleTable, subject: str) -> None:
                 f"{subject} {other} and {module} differently, but vLLM and SGLang run them as one module, "
                 "and would not load the result."
             )
+
+
+def _check_fixed_groups(module: str, linear: Candidate, scheme: Scheme, ranks: int) -> None:
+    """A named scheme's group size is not the user's to change."""
+    columns = _columns_on_rank(linear, ranks)
+    if columns % scheme.group_size == 0 or not scheme.name:
+        return
+    on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
+    raise GroupMisfit(
+        f"{scheme.name} needs columns in multiples of {scheme.group_size}, and {module} has {columns}{on_ranks}; "
+        "choose another scheme, or give that linear one with a rule."
+    )
 
 
 def _columns_on_rank(linear: Candidate, ranks: int) -> int:

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from rayquant.errors import RayquantError
 from rayquant.formats.registry import FORMATS
-from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, Activations, Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.methods.registry import METHODS, mode_of
 from rayquant.pipeline.planning.family_rules import draft_twins, with_family_rules
@@ -16,7 +16,7 @@ from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
 from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
 from rayquant.pipeline.planning.table_checks import check_fused, check_shapes, fitting_group_size
 from rayquant.settings import FP8_FORMAT, Settings
-from rayquant.settings.rules import Rule, check_matching_time
+from rayquant.settings.rules import Rule, bits_of, check_matching_time, check_scheme
 
 _GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
 
@@ -36,16 +36,22 @@ def table_from_rules(settings: Settings, facts: ModelFacts) -> ModuleTable:
         linears[end.module] = facts.end_candidate(end)
         rules[end.module] = rule
 
-    ungrouped = {module: linears[module] for module, rule in rules.items() if not (rule.keep or rule.group_size)}
-    scheme = _job_scheme(settings, facts, fitting_group_size(settings.group_size, ungrouped, settings.tensor_parallel))
-    treatment_of = cache(partial(_module_recipe, settings, scheme))
+    fixed = {module: _fixed_scheme(settings, facts, rule) for module, rule in rules.items() if not rule.keep}
+    ungrouped = {module: linears[module] for module in fixed if not (fixed[module] or rules[module].group_size)}
+    asked = None if settings.scheme in FIXED_SCHEMES else settings.group_size
+    job = _job_scheme(settings, facts, fitting_group_size(asked, ungrouped, settings.tensor_parallel))
+    scheme_of = cache(partial(_free_scheme, settings, job))
+    treatment_of = cache(partial(_module_recipe, settings))
     rows = {}
     for module, rule in rules.items():
         linear = linears[module]
-        # vLLM has no W4A8 kernel for routed experts.
-        is_weight_only = module in ends or (bool(linear.experts) and settings.format != "qqq")
-        rows[module] = ModuleRow(linear, rule.keep or treatment_of(rule, linear.layer is not None, is_weight_only))
+        if rule.keep:
+            rows[module] = ModuleRow(linear, rule.keep)
+            continue
+        own = fixed[module] or scheme_of(rule, is_expert=bool(linear.experts), is_end=module in ends)
+        rows[module] = ModuleRow(linear, treatment_of(rule, own, is_calibrated=linear.layer is not None))
 
+    scheme = _fixed_scheme(settings, facts, Rule(match="*")) or job
     table = ModuleTable(settings, facts, rows, scheme, has_adapter=bool(settings.adapter_rank))
     check_shapes(table)
     check_fused(table, "The rules treat")
@@ -59,28 +65,43 @@ def _job_scheme(settings: Settings, facts: ModelFacts, group_size: int) -> Schem
         symmetric=not settings.asymmetric,
         scale_dtype=FORMATS[settings.format].scale_dtype(facts.dtype),
         grid=_GRID_OF_FORMAT.get(settings.format, "integer"),
-        int8_inputs="qqq" in (settings.method, settings.format),
+        activations="int8" if "qqq" in (settings.method, settings.format) else None,
         rotations=settings.krot if settings.format == "paroquant" else 0,
     )
 
 
-def _module_recipe(
-    settings: Settings, job: Scheme, rule: Rule, is_calibrated: bool, is_weight_only: bool
-) -> ModuleRecipe:
+def _fixed_scheme(settings: Settings, facts: ModelFacts, rule: Rule) -> Scheme | None:
+    """The named scheme of a rule's modules, if it leaves nothing to choose."""
+    name = rule.scheme or (None if rule.bits else settings.scheme)
+    if name is None or name not in FIXED_SCHEMES:
+        return None
+    try:
+        check_scheme(name, None, rule.group_size, rule.asymmetric)
+    except ValueError as error:
+        raise RayquantError(f"The rule for {rule.match} needs a scheme or bits of its own: {error}.") from None
+    return replace(FIXED_SCHEMES[name], scale_dtype=facts.dtype)
+
+
+def _free_scheme(settings: Settings, job: Scheme, rule: Rule, is_expert: bool, is_end: bool) -> Scheme:
+    bits = bits_of(rule.scheme) if rule.scheme else rule.bits or job.bits
+    symmetric = job.symmetric if rule.asymmetric is None else not rule.asymmetric
+    # vLLM has no W4A8 kernel for routed experts.
+    has_w4a8_kernel = bits == 4 and symmetric and not is_end and (not is_expert or settings.format == "qqq")
+    activations: Activations | None = job.activations if has_w4a8_kernel and not rule.scheme else None
+    if job.grid == "fp8" and is_expert:
+        # The engines have no kernel for FP8 experts with 16-bit activations.
+        activations = "fp8"
+    group_size = rule.group_size or job.group_size
+    return replace(job, bits=bits, group_size=group_size, symmetric=symmetric, activations=activations)
+
+
+def _module_recipe(settings: Settings, rule: Rule, scheme: Scheme, is_calibrated: bool) -> ModuleRecipe:
     own = settings.model_dump(include=set(Rule.model_fields)) | rule.model_dump(exclude_none=True)
     if not mode_of(settings).serves(METHODS[own["method"]].mode):
         raise RayquantError(
             f"The rule for {rule.match} needs statistics that a {settings.method} job does not take; "
             f"make {rule.method} the job's method, and give the other modules a rule."
         )
-    symmetric = not own["asymmetric"]
-    scheme = replace(
-        job,
-        bits=own["bits"],
-        group_size=rule.group_size or job.group_size,
-        symmetric=symmetric,
-        int8_inputs=job.int8_inputs and own["bits"] == 4 and symmetric and not is_weight_only,
-    )
     method = own["method"] if is_calibrated else "rtn"
     trains = method == settings.method and (settings.train or method == "tuned")
     return ModuleRecipe(method, scheme, own["clip"], own["weight_term"], trains)

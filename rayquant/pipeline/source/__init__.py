@@ -9,6 +9,7 @@ from typing import Any
 
 from rayquant.errors import listed
 from rayquant.formats import adapter
+from rayquant.formats.codecs import modelopt_config
 from rayquant.formats.containers.safetensors import Entry, Padding, encode_header, read_model_headers, weight_map_file
 from rayquant.formats.json_files import read_json
 from rayquant.pipeline.source.files import SourceFiles, stamps_in
@@ -44,6 +45,9 @@ class Source:
         folder, commit = locate(model, download, revision)
         stamps = {} if commit else stamps_in(folder)
         config = read_json(folder, "config.json")
+        if "quantization_config" not in config and folder.has(modelopt_config.CONFIG_FILE):
+            stated = read_json(folder, modelopt_config.CONFIG_FILE)
+            config["quantization_config"] = modelopt_config.from_config_file(stated)
         map_file = weight_map_file(folder, config)
         entries = read_model_headers(folder, map_file)
         if config.get("quantization_config"):

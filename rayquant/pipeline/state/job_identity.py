@@ -1,6 +1,7 @@
 """Which job a folder belongs to. Only that job may write there, or resume from it."""
 
 import re
+from contextlib import suppress
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,7 @@ from rayquant.formats.json_files import read_json
 from rayquant.pipeline.state.file_names import JOB_FILE, counts_as_empty
 from rayquant.pipeline.state.format_version import FORMAT_VERSION, check_version
 from rayquant.settings import ResultSettings
+from rayquant.settings.rules import Rule
 from rayquant.storage import Folder
 
 _HUB_COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -66,8 +68,10 @@ class JobIdentity(BaseModel):
             folder.write(JOB_FILE, self.model_dump_json(indent=2).encode())
 
     def _changes_since(self, stored: Self) -> list[str]:
-        # A setting that is newer than the stored job had its default there.
+        # A setting or a rule's key that is newer than the stored job had its default there.
         settings = ResultSettings().model_dump(mode="json") | stored.settings
+        with suppress(TypeError):  # Damaged rules are then shown as a change.
+            settings["rules"] = [Rule(match="").model_dump() | rule for rule in settings["rules"]]
         changes = [
             f"{name} was {_shown(before)} and is now {_shown(self.settings.get(name))}"
             for name, before in settings.items()
