@@ -44,6 +44,8 @@ def test_every_format_may_be_compressed(tmp_path, codec):
         ("lines.json", '{"text": "3 4 5"}\n\n{"text": "6"}\n'),
         ("indented.json", '{\n "text": "3 4 5"\n}\n{\n "text": "6"\n}'),
         ("strings.json", '\ufeff\r\n["3 4 5",\r\n\r\n"6"]\r\n'),
+        ("pandas.json", json.dumps([row | {"score": float("nan"), "hash": 2**70} for row in TEXTS])),
+        ("floats.json", '[{"input_ids": [1.0, 3.0, 4.0, 5.0]}, [1, 6]]'),
         ("wrapped.json", json.dumps({"version": 1, "data": TEXTS})),
         ("excel.CSV", '\ufeff\r\n \r\nID, Text \r\n1,"3 4\r\n5"\r\n\r\n,\r\n  \r\n2,6'),
         ("semicolons.csv", '"id, new";text\n1,5;3 4 5\n2;6\n'),
@@ -89,6 +91,26 @@ def test_only_the_start_of_a_large_file_is_read(name):
     assert 0 < sum(sizes) < len(content) / 3
 
 
+def test_text_that_looks_like_a_missing_value_is_kept(tmp_path):
+    texts = [": NaN", 'a": NaN', "NaN"]
+    (file,) = locating.local_files(str(saved(tmp_path / "a.json", json.dumps(texts))))
+    assert [record.value for record in json_records.json_records(file, None)] == texts
+
+
+def test_a_bad_end_of_an_array_fails_no_row_before_it(tmp_path):
+    assert read(saved(tmp_path / "a.json", '["3", "4", oops'), samples=2) == [[BOS, 3], [BOS, 4]]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "arrow"])
+@pytest.mark.parametrize("content", [{"text": "3"}, {"messages": [{"role": "user", "content": "3"}]}])
+def test_images_in_a_column_are_counted(tmp_path, suffix, content):
+    image = {"bytes": "pixels" * 100, "path": None}
+    rows = [content | {"image": image, "videos": [image] * 2}, content | {"image": None, "videos": []}]
+    remarks = []
+    assert len(read(saved(tmp_path / f"a.{suffix}", rows), notify=remarks.append)) == 2
+    assert [remark.partition(" from")[0] for remark in remarks] == ["Dropped 3 images or other files"]
+
+
 def test_a_folder_is_read_in_order_of_names(tmp_path):
     saved(tmp_path / "b" / "data.arrow", [{"text": "5"}])
     saved(tmp_path / "a.jsonl.gz", [{"text": "3"}])
@@ -124,7 +146,8 @@ def test_a_folder_of_texts_is_one_text(tmp_path):
         ("a.jsonl", "\n\n", "holds no tokens"),
         ("a.jsonl", '{"text": "3"}'.encode("utf-16"), "line 1, is not UTF-8"),
         ("a.json", '[\n"3",\n{"text" "4"}]', "a.json, line 3, is not valid JSON"),
-        ("a.json", '["3"\n"4"]', "line 2, is not valid JSON .a comma"),
+        ("a.json", '["3"\n"4"]', "line 2, is not valid JSON .*after array element"),
+        ("a.json", " \n", "holds no tokens"),
         ("a.json", '["3",', "line 1, is not valid JSON"),
         ("a.json", '["3", 4]', "line 1, row 2, should have text, token ids or messages"),
         ("a.json", "[" * 100_000, "nested too deeply"),
@@ -194,7 +217,7 @@ def test_a_cut_download_is_named(tmp_path, name):
     ("module", "limit", "name", "message"),
     [
         (data_file, "MAX_ROW_CHARACTERS", "a.jsonl", "line 1, is longer than the limit"),
-        (json_records, "MAX_ROW_CHARACTERS", "a.json", "past the limit"),
+        (data_file, "MAX_ROW_CHARACTERS", "a.json", "is longer than the limit"),
         (data_file, "MAX_UNPACKED_BYTES", "a.parquet.gz", "unpacks to more than the limit"),
         (locating, "MAX_FOLDER_FILES", "a.jsonl", "limit of 10 files"),
     ],

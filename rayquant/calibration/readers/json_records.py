@@ -3,16 +3,22 @@
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any, TextIO
+
+import ijson
 
 from rayquant.calibration import fields
 from rayquant.calibration.documents import Record
-from rayquant.calibration.readers.data_file import MAX_ROW_CHARACTERS, DataFile
-from rayquant.errors import RayquantError
+from rayquant.calibration.readers.data_file import DataFile
+from rayquant.errors import RayquantError, first_line
 
 _BLOCK_CHARACTERS = 64 << 10
+_MAX_DEPTH = 1000
 _OPENING_LINES = ("[", "{", "[{")
-_NOT_SPACE = re.compile(r"\S")
+_DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
+# Python and pandas write these for a field that is missing, though JSON has no such values.
+_NOT_FINITE = re.compile(r'(?<=\w":) ?(NaN|-?Infinity)\b')
 
 
 def json_lines_records(file: DataFile, column: str | None) -> Iterator[Record]:
@@ -32,9 +38,21 @@ def json_lines_records(file: DataFile, column: str | None) -> Iterator[Record]:
             except (ValueError, RecursionError):
                 raise RayquantError(f"{place} is not valid JSON; each line should hold one whole object.") from None
             if _is_array_of_rows(value, column):
-                yield from (Record(f"{place} row {n},", row) for n, row in enumerate(value, start=1))
+                yield from _numbered(place, value)
             else:
                 yield Record(place, value)
+
+
+def json_records(file: DataFile, column: str | None) -> Iterator[Record]:
+    """An array of rows, an object with that array as its `data`, or objects one after another."""
+    with file.text() as text:
+        for record in _Values(file, text):
+            value = record.value
+            is_wrapper = isinstance(value, dict) and isinstance(value.get("data"), list)
+            if is_wrapper and not fields.has_content(value, column):
+                yield from _numbered(record.place, value["data"])
+            else:
+                yield record
 
 
 def _is_array_of_rows(value: Any, column: str | None) -> bool:
@@ -43,89 +61,78 @@ def _is_array_of_rows(value: Any, column: str | None) -> bool:
     return isinstance(first, dict) and fields.has_content(first, column) and not fields.matching(first, fields.ROLES)
 
 
-def json_records(file: DataFile, column: str | None) -> Iterator[Record]:
-    """An array of rows, an object with that array as its `data`, or objects one after another."""
-    with file.text() as text:
-        reader = _ValueReader(file, text)
-        if reader.skip("["):
-            yield from _array_items(reader)
-        while reader.peek():
-            record = reader.value()
-            place, value = record.place, record.value
-            is_wrapper = isinstance(value, dict) and isinstance(value.get("data"), list)
-            if is_wrapper and not fields.has_content(value, column):
-                yield from (Record(f"{place} row {n},", row) for n, row in enumerate(value["data"], start=1))
-            else:
-                yield record
+def _numbered(place: str, rows: list[Any]) -> Iterator[Record]:
+    return (Record(f"{place} row {number},", row) for number, row in enumerate(rows, start=1))
 
 
-def _array_items(reader: "_ValueReader") -> Iterator[Record]:
-    number = 0
-    while not reader.skip("]"):
-        if number and not reader.skip(","):
-            raise RayquantError(f"{reader.place} is not valid JSON (a comma or ']' should follow row {number}).")
-        number += 1
-        record = reader.value()
-        # The line alone says little, as an array is often written on one.
-        yield Record(f"{record.place} row {number},", record.value)
-
-
-class _ValueReader:
-    """JSON values from a moving buffer, since `json.load` would read all of a huge array."""
+class _Values:
+    """The items of the array that a file begins with, and any values outside that. ijson reads only as far as asked."""
 
     def __init__(self, file: DataFile, text: TextIO) -> None:
-        self._file, self._text, self._decoder = file, text, json.JSONDecoder()
-        self._buffer, self._start, self._line = "", 0, 1
+        self._file = file
+        self._text = text
+        self._line = 1
+        self._row_characters = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        events = self._events()
+        for position, (event, value) in enumerate(events):
+            if position > 0 or event != "start_array":
+                yield Record(self._place, self._built(event, value, events))
+                continue
+            for number, (item_event, item) in enumerate(events, start=1):
+                if item_event == "end_array":
+                    break
+                # The line alone says little, as an array is often written on one.
+                yield Record(f"{self._place} row {number},", self._built(item_event, item, events))
 
     @property
-    def place(self) -> str:
+    def _place(self) -> str:
         return f"{self._file.name}, line {self._line},"
 
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+    def _built(self, event: str, value: Any, events: Iterator[tuple[str, Any]]) -> Any:
+        """The value that begins with this event. `ijson.items` would take memory by the square of the depth."""
+        builder = ijson.ObjectBuilder()
+        depth = 0
         while True:
-            found = _NOT_SPACE.search(self._buffer, self._start)
-            self._advance(found.start() if found else len(self._buffer))
-            if found or not self._read_more():
-                return found[0] if found else ""
+            builder.event(event, float(value) if type(value) is Decimal else value)
+            depth += _DEPTH_CHANGES.get(event, 0)
+            if depth > _MAX_DEPTH:
+                raise RayquantError(f"{self._place} is nested too deeply.")
+            if not depth:
+                self._row_characters = 0
+                return builder.value
+            event, value = next(events)
 
-    def skip(self, character: str) -> bool:
-        if is_next := self.peek() == character:
-            self._advance(self._start + 1)
-        return is_next
+    def _events(self) -> Iterator[tuple[str, Any]]:
+        events = ijson.sendable_list()
+        parser = ijson.basic_parse_coro(events, multiple_values=True)
+        is_blank = True
+        try:
+            for piece in self._pieces():
+                is_blank = is_blank and piece.isspace()
+                parser.send(_NOT_FINITE.sub("null", piece).encode())
+                yield from events
+                events.clear()
+            if not is_blank:
+                parser.close()
+            yield from events
+        except ijson.JSONError as error:
+            # The rows before the error may be all that is wanted.
+            yield from events
+            raise RayquantError(f"{self._place} is not valid JSON ({first_line(error)}).") from None
 
-    def value(self) -> Record:
-        self.peek()
-        value, end = self._decode()
-        self._file.check_utf8(self._buffer[self._start : end], self._line)
-        record = Record(self.place, value)
-        self._advance(end)
-        return record
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return self._decoder.raw_decode(self._buffer, self._start)
-            # A value that the buffer cuts short looks just like a broken one.
-            except json.JSONDecodeError as error:
-                is_full = len(self._buffer) - self._start >= MAX_ROW_CHARACTERS
-                if not is_full and self._read_more():
-                    continue
-                self._file.check_utf8(self._buffer[self._start : error.pos + 1], self._line)
-                self._advance(error.pos)
-                doubt = f", or has a value past the limit of {MAX_ROW_CHARACTERS:,} characters" if is_full else ""
-                reason = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise RayquantError(f"{self.place} is not valid JSON ({reason}){doubt}.") from None
-            except (ValueError, RecursionError):
-                raise RayquantError(f"{self.place} is nested too deeply or has too long a number.") from None
-
-    def _advance(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._start, position)
-        self._start = position
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the repeated attempts at a long value linear in its length.
-        held = len(self._buffer) - self._start
-        if more := self._text.read(min(max(_BLOCK_CHARACTERS, held), MAX_ROW_CHARACTERS - held)):
-            self._buffer, self._start = self._buffer[self._start :] + more, 0
-        return bool(more)
+    def _pieces(self) -> Iterator[str]:
+        """Lines, so that an error can name one. A long line is cut behind commas."""
+        rest = ""
+        has_ended_line = False
+        # Growing pieces keep the time linear, since the parser begins a cut string anew with each.
+        while piece := rest + self._text.readline(max(_BLOCK_CHARACTERS, self._row_characters // 2)):
+            self._line += has_ended_line
+            has_ended_line = piece.endswith("\n")
+            end = len(piece) if has_ended_line else (piece.rfind(",") + 1 or len(piece))
+            rest = piece[end:]
+            self._row_characters += end
+            self._file.check_row_size(self._row_characters, self._line)
+            self._file.check_utf8(piece[:end], self._line)
+            yield piece[:end]
