@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import threading
 import uuid
+from collections import Counter
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.managers import BaseManager
@@ -22,11 +23,21 @@ class Storage(ThreadingHTTPServer):
         self.created = {}
         self.uploads = {}
         self.refuses_uploads = False
+        self.requests = Counter()
+        self.refuses_every = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def reset(self):
         self.objects = {}
         self.refuses_uploads = False
+        self.requests.clear()
+        self.refuses_every = 0
+
+    def answer_429(self, every):
+        self.refuses_every = every
+
+    def request_counts(self):
+        return self.requests
 
     def refuse_uploads(self):
         self.refuses_uploads = True
@@ -78,6 +89,11 @@ class _Handler(BaseHTTPRequestHandler):
         return is_valid
 
     def do_GET(self):
+        server = self.server
+        if server.refuses_every and (server.requests.total() + 1) % server.refuses_every == 0:
+            server.requests["refused"] += 1
+            return self._fail(429)
+        server.requests["objects" if self.object else "listings"] += 1
         if self.route.endswith("/o"):
             return self._list()
         if not self.object:

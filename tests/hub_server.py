@@ -12,12 +12,15 @@ from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0de"
+WINDOW_SECONDS = 1
 _ROUTE = re.compile(
     r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?"
 )
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -33,6 +36,20 @@ class Hub(ThreadingHTTPServer):
         self.open_downloads = 0
         self.most_open_downloads = 0
         self.lock = threading.Lock()
+        self.quota = None
+        """The requests that are answered in each window. Others get 429, with the hub's header."""
+        self.refusals = 0
+        self._answered_by_window = Counter()
+
+    def seconds_until_quota(self):
+        """Counts a request, unless it has to wait."""
+        window, elapsed = divmod(time.monotonic(), WINDOW_SECONDS)
+        with self.lock:
+            if self.quota is None or self._answered_by_window[window] < self.quota:
+                self._answered_by_window[window] += 1
+                return 0
+            self.refusals += 1
+        return WINDOW_SECONDS - elapsed
 
     def add(self, name, files, configs=None, commit=COMMIT):
         """The commit becomes that of the branch main."""
@@ -81,6 +98,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.commit = latest if revision in (None, "main") else revision
         if (name, self.commit) not in self.server.commits:
             return self._send(404, {}, {"X-Error-Code": "RevisionNotFound"})
+        if seconds := self.server.seconds_until_quota():
+            return self._send(429, {}, {"RateLimit": f'"resolvers";r=0;t={int(seconds)}'})
         self.server.requests[action] += 1
         if mishaps := self.server.mishaps.get(action):
             return (status := mishaps.pop()) and self._send(status, {})

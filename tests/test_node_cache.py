@@ -8,7 +8,7 @@ import pytest
 from hub_server import COMMIT, point_client_at, running_hub
 
 from rayquant import RayquantError
-from rayquant.storage import Folder, block_reader, node_cache
+from rayquant.storage import Folder, node_cache
 from rayquant.storage.node_cache import NodeCache
 
 TENSOR_BYTES = 500
@@ -54,8 +54,8 @@ def test_eight_actors_fetch_a_layer_once_in_few_requests_despite_a_rate_limit(hu
     hub.mishaps["resolve"] = [429]
     with ThreadPoolExecutor(8) as actors:
         fetched = sum(actors.map(lambda _: read_layer(new_cache(), hub.folder, 1), range(8)))
-    assert hub.requests["resolve"] == 9 + 1
-    assert fetched == hub.bytes_sent["weights"] == LAYER_BYTES * 9 // 8
+    assert hub.requests["resolve"] == 7 + 1
+    assert fetched == hub.bytes_sent["weights"] == LAYER_BYTES * 7 // 6
 
 
 def test_a_layers_blocks_are_fetched_side_by_side(hub, new_cache):
@@ -63,7 +63,7 @@ def test_a_layers_blocks_are_fetched_side_by_side(hub, new_cache):
     cache = new_cache()
     cache.prefetch((hub.folder, "weights", offset, TENSOR_BYTES) for offset in offsets_of(0))
     read_layer(cache, hub.folder, 0)
-    assert hub.requests["resolve"] == 9
+    assert hub.requests["resolve"] == 7
     assert hub.most_open_downloads > 4
 
 
@@ -82,18 +82,6 @@ def test_a_full_disk_is_left_alone(hub, new_cache, tmp_path, monkeypatch):
     buffer = bytearray(10)
     assert new_cache().read_into(hub.folder, "weights", 5, buffer) == 10
     assert (buffer, held_bytes(tmp_path)) == (CONTENT[5:15], 0)
-
-
-def test_a_block_reader_merges_reads_in_memory(hub, monkeypatch):
-    monkeypatch.setattr(block_reader, "_BLOCK_BYTES", LAYER_BYTES // 2)
-    reader = block_reader.BlockReader()
-    buffer = bytearray(TENSOR_BYTES)
-    for offset in offsets_of(7):
-        reader.read_into(hub.folder, "weights", offset, buffer)
-        assert buffer == CONTENT[offset : offset + TENSOR_BYTES]
-    assert hub.requests["resolve"] == 3
-    with pytest.raises(RayquantError, match="weights is truncated"):
-        reader.read_into(hub.folder, "weights", len(CONTENT) - 5, buffer)
 
 
 def test_a_range_past_the_end_is_refused(hub, new_cache):

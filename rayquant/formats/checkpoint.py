@@ -20,12 +20,13 @@ from rayquant.kernels.quantizers.activations import InputRounding
 from rayquant.kernels.quantizers.quantized import LowRank, Quantized
 from rayquant.kernels.quantizers.scheme import Activations
 from rayquant.kernels.transfer import wait_for
+from rayquant.storage.range_reader import DIRECT, RangeReader
 
 
-def read_bytes(entry: Entry) -> Tensor:
+def read_bytes(entry: Entry, reader: RangeReader = DIRECT) -> Tensor:
     # Read, not mapped: mapped pages would count as this process's memory until the whole model had.
     raw = torch.empty(entry.nbytes, dtype=torch.uint8)
-    entry.folder.read_into(entry.file, entry.offset, raw.numpy())
+    reader.read_into(entry.folder, entry.file, entry.offset, raw.numpy())
     return raw
 
 

@@ -22,6 +22,7 @@ from rayquant.storage.retries import with_retries
 Fill = Callable[[NativeFile], object]
 _PARTIAL_NAME = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
 _REMOVERS = 16
+_CHUNK_BYTES = 16 << 20
 
 
 def final_name(name: str) -> str:
@@ -61,6 +62,11 @@ class Folder:
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, path=self._path_of(name))
+
+    @property
+    def is_remote_as_stored(self) -> bool:
+        """Whether reads are worth merging. A subclass presents other bytes than are stored, so its reads cannot be."""
+        return bool(self.service) and type(self) is Folder
 
     def is_within(self, other: "Folder") -> bool:
         return Path(str(self)).is_relative_to(str(other))
@@ -107,6 +113,15 @@ class Folder:
         with self.open(name) as file:
             return bytes(file.read())
 
+    def chunks(self, name: str) -> Iterator[Any]:
+        """A whole file, piece by piece. The hub rations requests, so there it takes only one."""
+        if self._is_on_hub:
+            yield from self._system.handler.fs.chunks(self._path_of(name), _CHUNK_BYTES)
+            return
+        with self.open(name) as file:
+            while chunk := file.read_buffer(_CHUNK_BYTES):
+                yield chunk
+
     def read_into(self, name: str, offset: int, buffer: Any) -> None:
         if self.read_up_to(name, offset, buffer) != len(buffer):
             raise RayquantError(f"{self / name} is truncated.")
@@ -116,7 +131,7 @@ class Folder:
         """Fill `buffer` as far as the file goes, and return how far that is."""
         if not len(buffer):
             return 0
-        if self.service and self.service.scheme == HUB_SCHEME:
+        if self._is_on_hub:
             hub_files = self._system.handler.fs
             return int(hub_files.read_into(self._path_of(name), offset, memoryview(buffer).cast("B")))
         with self.open(name) as file:
@@ -143,8 +158,8 @@ class Folder:
 
     def copy(self, name: str, destination: "Folder") -> None:
         def fill(stream: NativeFile) -> None:
-            with self.open(name) as original:
-                shutil.copyfileobj(original, stream, 8 << 20)
+            for chunk in self.chunks(name):
+                stream.write(chunk)
 
         destination.create(name, fill)
 
@@ -222,6 +237,10 @@ class Folder:
             with suppress(OSError):
                 self._system.delete_file(path)
             raise
+
+    @property
+    def _is_on_hub(self) -> bool:
+        return bool(self.service and self.service.scheme == HUB_SCHEME)
 
     @property
     def _system(self) -> fs.FileSystem:

@@ -1,5 +1,7 @@
 """The files of a repository on the Hugging Face hub. Importing its client takes a while, so this is imported late."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from huggingface_hub import HfFileSystem, constants
@@ -14,13 +16,9 @@ class HubFiles(HfFileSystem):
         return super().open(path, mode, **options | {"cache_type": "none"})
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        """In one request, without a second copy in memory. The client waits out a rate limit."""
-        headers = build_hf_headers(token=self.token)
-        headers["range"] = f"bytes={offset}-{offset + len(buffer) - 1}"
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        """In one request, without a second copy in memory."""
         filled = 0
-        with http_stream_backoff("GET", self.url(path), headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
+        with self._response(path, range=f"bytes={offset}-{offset + len(buffer) - 1}") as response:
             if offset and response.status_code != _PARTIAL_CONTENT:
                 raise PermissionError(f"{self.endpoint} does not serve parts of files; download the model first")
             for chunk in response.iter_bytes():
@@ -30,6 +28,19 @@ class HubFiles(HfFileSystem):
                 if len(wanted) < len(chunk):
                     break
         return filled
+
+    def chunks(self, path: str, chunk_bytes: int) -> Iterator[bytes]:
+        with self._response(path) as response:
+            yield from response.iter_bytes(chunk_bytes)
+
+    @contextmanager
+    def _response(self, path: str, **headers: str) -> Iterator[Any]:
+        """The client waits out a rate limit."""
+        headers = build_hf_headers(token=self.token, headers=headers)
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", self.url(path), headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            yield response
 
     # The client's own three take any error, such as a rate limit, to mean that nothing is there.
     def exists(self, path: str, **options: Any) -> bool:

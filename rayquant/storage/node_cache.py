@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from rayquant.errors import RayquantError
 from rayquant.storage.folder import Folder
 
-_BLOCKS = 32
+_BLOCKS = 24
 _LEAST_BLOCK_BYTES = 8 << 20
 # One system call moves under 2 GiB.
 _MOST_BLOCK_BYTES = 3 << 29
@@ -51,7 +51,7 @@ class NodeCache:
     def read_into(self, folder: Folder, name: str, offset: int, buffer: Any) -> int:
         """Returns the bytes that this process has fetched from storage since the last call."""
         view = memoryview(buffer).cast("B")
-        if not _is_cached(folder):
+        if not folder.is_remote_as_stored:
             folder.read_into(name, offset, view)
             return len(view)
         for block in self._blocks_of(folder, name, offset, len(view)):
@@ -63,7 +63,7 @@ class NodeCache:
     def prefetch(self, ranges: Iterable[tuple[Folder, str, int, int]]) -> None:
         """Begin to fetch, all at once, what holds these offsets and sizes. An error is left for the read to meet."""
         for folder, name, offset, size in ranges:
-            for block in self._blocks_of(folder, name, offset, size) if _is_cached(folder) else ():
+            for block in self._blocks_of(folder, name, offset, size) if folder.is_remote_as_stored else ():
                 if block not in self._announced:
                     self._announced.add(block)
                     self._prefetcher.submit(self._fetch_once, block)
@@ -143,11 +143,6 @@ class NodeCache:
             while True:
                 total += self._fetched_sizes.pop()
         return total
-
-
-def _is_cached(folder: Folder) -> bool:
-    """A subclass presents other bytes than are stored, and so cannot be read in blocks."""
-    return bool(folder.service) and type(folder) is Folder
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import tenacity
 _LASTING_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
 # pyarrow reports these as a plain OSError.
 _REFUSALS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Read-only")
+_TIMED_OUT = 408
+_TOO_MANY_REQUESTS = 429
 
 
 def _may_pass(error: BaseException) -> bool:
@@ -13,17 +15,28 @@ def _may_pass(error: BaseException) -> bool:
 
     response = getattr(error, "response", None)
     if isinstance(response, httpx.Response):
-        return response.status_code in (408, 429) or response.is_server_error
+        return response.status_code in (_TIMED_OUT, _TOO_MANY_REQUESTS) or response.is_server_error
     if isinstance(error, httpx.TimeoutException | httpx.NetworkError | httpx.RemoteProtocolError):
         return True
     is_refusal = any(word in str(error) for word in _REFUSALS)
     return isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS) and not is_refusal
 
 
-# About 15 seconds in all.
+def _seconds_to_wait(attempt: tenacity.RetryCallState) -> float:
+    """About 15 in all, but the hub's rate limit is waited out."""
+    assert attempt.outcome
+    response = getattr(attempt.outcome.exception(), "response", None)
+    if response is not None and response.status_code == _TOO_MANY_REQUESTS:
+        from huggingface_hub.utils import parse_ratelimit_headers
+
+        if limit := parse_ratelimit_headers(response.headers):
+            return float(limit.reset_in_seconds + 1)
+    return tenacity.wait_exponential(multiplier=0.5)(attempt)
+
+
 with_retries = tenacity.retry(
     retry=tenacity.retry_if_exception(_may_pass),
     stop=tenacity.stop_after_attempt(6),
-    wait=tenacity.wait_exponential(multiplier=0.5),
+    wait=_seconds_to_wait,
     reraise=True,
 )

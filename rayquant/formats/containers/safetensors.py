@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rayquant.errors import RayquantError
 from rayquant.formats.json_files import MAX_JSON_BYTES, parse_json, read_json
 from rayquant.storage import Folder
+from rayquant.storage.range_reader import ByteRange
 from rayquant.storage.retries import with_retries
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -77,6 +78,10 @@ class Entry(Shaped):
     shape: tuple[int, ...]
     crc32: int | None = None
     """Of its bytes when they were written, if that is known."""
+
+    @property
+    def byte_range(self) -> ByteRange:
+        return ByteRange(self.folder, self.file, self.offset, self.nbytes)
 
 
 class Padding(NamedTuple):
@@ -142,9 +147,8 @@ def _crc32s(folder: Folder, name: str, content: bytes | memoryview) -> str:
 @with_retries
 def sha256_of(folder: Folder, name: str) -> str:
     digest = hashlib.sha256()
-    with folder.open(name) as file:
-        while chunk := file.read_buffer(COPY_BYTES):
-            digest.update(chunk)
+    for chunk in folder.chunks(name):
+        digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -12,7 +12,7 @@ from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.source import Source
 from rayquant.pipeline.state.work_directory import Commit
 from rayquant.storage import Folder
-from rayquant.storage.block_reader import BlockReader
+from rayquant.storage.range_reader import RangeReader
 
 _HEADER_READERS = 16
 
@@ -33,7 +33,6 @@ class Assembler:
         self._modules: dict[str, dict[str, Entry]] = {}
         self._adapter: dict[str, Entry] = {}
         self._committed: set[int | None] = set()
-        self._parts = BlockReader()
         self._add(spec.tensors.passed)
 
     def add(self, layer: int | None, commit: Commit) -> None:
@@ -73,10 +72,9 @@ class Assembler:
             if module in self.output_spec.modules.quantized and not held.keys() - {f"{module}.bias"}:
                 raise RayquantError(f"{self.work} holds no result for {module}; remove it and run again.")
             entries |= sorted(held.items())
-        return {key: self._copied(key, entry) for key, entry in entries.items()}
-
-    def _copied(self, key: str, entry: Entry) -> weight_files.LazyTensor:
-        if entry.folder == self.source.folder:
-            # No actor may have looked at a tensor that passes through.
-            return weight_files.copied(key, entry, is_checked=True)
-        return weight_files.copied(key, entry, is_checked=False, reader=self._parts)
+        reader = RangeReader(entry.byte_range for entry in entries.values())
+        # No actor may have looked at a tensor that passes through from the source.
+        return {
+            key: weight_files.copied(key, entry, reader, is_checked=entry.folder == self.source.folder)
+            for key, entry in entries.items()
+        }

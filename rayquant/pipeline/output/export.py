@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 from rayquant.errors import RayquantError
 from rayquant.events import Exported
 from rayquant.formats.adapter import is_adapters
+from rayquant.formats.checkpoint import read_bytes
 from rayquant.pipeline.output import weight_files
 from rayquant.pipeline.output.config import output_config
 from rayquant.pipeline.output.documents import documents
@@ -24,6 +27,10 @@ from rayquant.pipeline.state.file_names import JOB_FILE, LOGPROBS_FILE, RECORD_F
 from rayquant.pipeline.state.lease import Lease
 from rayquant.settings import ExportSettings
 from rayquant.storage import Folder
+from rayquant.storage.range_reader import RangeReader
+
+# Several files are written at once, each from its own part of the source.
+_KEPT_REMOTE_BYTES = 6 << 30
 
 
 def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str | None = None) -> Exported:
@@ -31,15 +38,17 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
     if not source.quantization:
         raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
     source, facts = named_for(settings.format, source)
+    reader = RangeReader((entry.byte_range for entry in source.entries.values()), _KEPT_REMOTE_BYTES)
+    facts = replace(facts, checkpoint=replace(facts.checkpoint, fetch=partial(read_bytes, reader=reader)))
     output = None
     quantization = None
     cautions = list(source.cautions())
     adapter_entries = {}
     if settings.format == "dense":
-        tensors = dense_tensors(facts)
+        tensors = dense_tensors(facts, reader)
     else:
         repacking = Repacking(facts, settings.format, settings.engine)
-        tensors = repacking.tensors()
+        tensors = repacking.tensors(reader)
         output = repacking.output_spec.for_engines
         quantization = repacking.output_spec.quantization_config
         cautions += repacking.output_spec.engine_cautions()

@@ -11,6 +11,7 @@ from rayquant.models.weights.stacking import stack_member, stack_on_disk
 from rayquant.pipeline.output.weight_files import LazyTensor, as_bytes, copied
 from rayquant.pipeline.planning.model_info import ModelFacts
 from rayquant.pipeline.planning.stale_scales import stale_scales
+from rayquant.storage.range_reader import RangeReader
 
 _CPU = torch.device("cpu")
 
@@ -27,7 +28,7 @@ def decoded_tensor(facts: ModelFacts, key: str, is_input_major: bool = False) ->
     return LazyTensor(spec_of(dtype, shape[::-1] if is_input_major else shape), chunks)
 
 
-def dense_tensors(facts: ModelFacts) -> dict[str, LazyTensor]:
+def dense_tensors(facts: ModelFacts, reader: RangeReader) -> dict[str, LazyTensor]:
     input_major = {key for names in facts.names.layers for key in names.input_major}
     stale = stale_scales(facts)
     tensors = {}
@@ -35,7 +36,7 @@ def dense_tensors(facts: ModelFacts) -> dict[str, LazyTensor]:
         if key in stale:
             continue
         if weight.encoding == "plain":
-            tensors[key] = copied(key, weight.values, is_checked=True)
+            tensors[key] = copied(key, weight.values, reader, is_checked=True)
         else:
             tensors[key] = decoded_tensor(facts, key, key in input_major)
     for layer in range(len(facts.layers)):

@@ -21,6 +21,7 @@ from rayquant.pipeline.planning.model_info import ModelFacts, module_of
 from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.planning.table_from_checkpoint import table_from_checkpoint
 from rayquant.settings import Settings, parse
+from rayquant.storage.range_reader import RangeReader
 
 _CPU = torch.device("cpu")
 _READERS = 8
@@ -43,9 +44,10 @@ class Repacking:
         check_targets(engines, self.output_spec.for_engines)
         self._latest = threading.local()
 
-    def tensors(self) -> dict[str, LazyTensor]:
+    def tensors(self, reader: RangeReader) -> dict[str, LazyTensor]:
         table = self.output_spec.modules
-        tensors = {key: copied(key, entry, is_checked=True) for key, entry in self.output_spec.tensors.passed.items()}
+        passed = self.output_spec.tensors.passed
+        tensors = {key: copied(key, entry, reader, is_checked=True) for key, entry in passed.items()}
         blanks = cache(partial(blank_tensors, self.format))
         for module, scheme in self.schemes.items():
             if module in table.kept:

@@ -17,7 +17,7 @@ from rayquant.formats.containers.safetensors import COPY_BYTES, INDEX_FILE, Dama
 from rayquant.formats.json_files import encode_json
 from rayquant.pipeline.output.folder import OutputFolder
 from rayquant.pipeline.state.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_file_name
-from rayquant.storage.block_reader import BlockReader
+from rayquant.storage.range_reader import RangeReader
 
 _WIDEST_BYTES = 8
 _WRITERS = 4
@@ -41,7 +41,7 @@ class WrittenWeights(NamedTuple):
     """The index, and the adapter's config, which are yet to be written."""
 
 
-def copied(key: str, entry: Entry, is_checked: bool, reader: BlockReader | None = None) -> LazyTensor:
+def copied(key: str, entry: Entry, reader: RangeReader, *, is_checked: bool) -> LazyTensor:
     """With `is_checked`, for a tensor that nobody else has looked at, NaN is refused."""
     dtype = torch_dtype(entry)
     may_be_nan = is_checked and dtype.is_floating_point and entry.item_bytes > 1
@@ -65,12 +65,9 @@ def copied(key: str, entry: Entry, is_checked: bool, reader: BlockReader | None 
     return LazyTensor(entry, chunks, origin)
 
 
-def _read_chunk(entry: Entry, start: int, chunk: bytearray, reader: BlockReader | None) -> None:
+def _read_chunk(entry: Entry, start: int, chunk: bytearray, reader: RangeReader) -> None:
     try:
-        if reader:
-            reader.read_into(entry.folder, entry.file, entry.offset + start, chunk)
-        else:
-            entry.folder.read_into(entry.file, entry.offset + start, chunk)
+        reader.read_into(entry.folder, entry.file, entry.offset + start, chunk)
     except (FileNotFoundError, RayquantError):
         if entry.crc32 is None:
             raise
@@ -133,7 +130,8 @@ class WeightFileWriter:
         ranks = {key.rpartition(".")[0]: entry.shape[0] for key, entry in downs.items()}
         if ranks:
             in_order = sorted(adapter_entries.items())
-            tensors = {adapter.peft_key(key): copied(key, entry, is_checked=True) for key, entry in in_order}
+            reader = RangeReader(entry.byte_range for _, entry in in_order)
+            tensors = {adapter.peft_key(key): copied(key, entry, reader, is_checked=True) for key, entry in in_order}
             total += sum(self._write(ADAPTER_WEIGHTS, tensors).values())
             descriptions[ADAPTER_CONFIG] = encode_json(adapter.describe(ranks))
         return WrittenWeights(total, max(ranks.values(), default=0), descriptions)
