@@ -32,6 +32,7 @@ def doubling(first, wrap):
         ("[" * 5000, "nested more than 32"),
         ("x" * 2**21, "larger than the limit"),
         ("1" + ":1" * 1000, "more than 100 digits"),
+        ("[{match: x, group_size: 32, group-size: 64}]", "'group-size' is given twice"),
         ("2027-13-01", "no valid timestamp"),
         ("!!bool maybe", "no valid bool"),
         (json.dumps([{"match": "re:" + "(" * 3000}]), "nested too deeply"),

@@ -1,5 +1,6 @@
 """Reading users' YAML within limits. A few lines of aliases can stand for billions of values."""
 
+import reprlib
 from typing import Any, NamedTuple
 
 import yaml
@@ -52,6 +53,19 @@ class _LimitedLoader(yaml.SafeLoader):
         except (ValueError, LookupError, AttributeError):
             problem = f"it is no valid {node.tag.rpartition(':')[2]}; put text in quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would keep the last of two equal keys, and drop the first in silence."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                name = key.value.replace("-", "_")
+                if name in seen:
+                    problem = f"{reprlib.repr(key.value)} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(name)
+        return node
 
     def _extent_of(self, node: yaml.Node) -> _Extent:
         if isinstance(node, yaml.ScalarNode):
