@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from rayquant import RayquantError
-from rayquant.actors import host_memory
+from rayquant.actors import host_memory, ray_session
 from rayquant.actors.failures import ActorLost, classified
 from rayquant.actors.host_memory import HostMemory, available_bytes
 from rayquant.actors.private_folder import private_folder
@@ -87,3 +87,11 @@ def test_a_gpus_failure_costs_its_actor_and_lack_of_memory_names_the_remedy(node
     failure = classified(error, None)
     assert isinstance(failure, ActorLost) == is_lost
     assert words in str(failure)
+
+
+@pytest.mark.parametrize("version", ["2.44.0", "2.62.0", "3.0.0.dev0"])
+def test_a_private_ray_of_an_untried_version_is_refused(monkeypatch, version):
+    monkeypatch.setattr(ray_session.metadata, "version", lambda name: version)
+    monkeypatch.setattr(ray_session, "_is_connected", lambda: False)
+    with pytest.raises(RayquantError, match=r"--address, or install 'ray>=2.52,<2.62'"):
+        ray_session.ray_session(ClusterSettings()).__enter__()

@@ -16,6 +16,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,6 +46,8 @@ _QUIET = {
     # A failed task's error is also in each of its payloads, which nobody reads.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
+# Older releases have no token. For a newer one, tests/test_loopback.py has to show that it stays on loopback.
+_PRIVATE_VERSIONS = (2, 52), (2, 61)
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OWN_NODES = {
     # By default Ray's workers run at nice 15, where any other work on the machine starves them.
@@ -147,8 +150,20 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _check_private_version() -> None:
+    installed = metadata.version("ray")
+    oldest, newest = _PRIVATE_VERSIONS
+    if not oldest <= tuple(map(int, installed.split(".")[:2])) <= newest:
+        wanted = f"ray>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}"
+        raise RayquantError(
+            f"Ray {installed} is not known to stay private to you and this machine; "
+            f"join a cluster of that version with --address, or install '{wanted}'."
+        )
+
+
 @contextmanager
 def _embedded(settings: ClusterSettings) -> Iterator[SpillDisk]:
+    _check_private_version()
     memory = HostMemory.for_private_ray(settings)
     spill_disk = private_spill(settings, memory)
     Path(spill_disk.folder).mkdir(parents=True, exist_ok=True)
