@@ -3,7 +3,6 @@
 import re
 import shlex
 
-import in_process
 import pytest
 import tiny
 import torch
@@ -13,6 +12,7 @@ from typer.testing import CliRunner
 
 import rayquant
 from rayquant.cli import app
+from rayquant.pipeline.local import quantize_locally
 
 
 def code_on_card(folder, language):
@@ -22,7 +22,7 @@ def code_on_card(folder, language):
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_5_moe"])
 def test_the_transformers_line_gives_the_model(models, tmp_path, monkeypatch, family):
     monkeypatch.chdir(tmp_path)
-    in_process.quantize(models(family), tmp_path / "OUT", method="rtn", group_size=16)
+    quantize_locally(models(family), tmp_path / "OUT", method="rtn", group_size=16)
     (code,) = code_on_card(tmp_path / "OUT", "python")
     names = {}
     exec(code, names)
@@ -34,7 +34,7 @@ def test_the_transformers_line_gives_the_model(models, tmp_path, monkeypatch, fa
 def test_rayquants_own_commands_parse_and_generate_runs(models, rows_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"method": "gptq", "format": "gptq", "group_size": 32, "calibration": rows_file, "samples": 2}
-    in_process.quantize(models("llama"), tmp_path / "FIRST", **settings)
+    quantize_locally(models("llama"), tmp_path / "FIRST", **settings)
     rayquant.export("FIRST", "OUT", format="gptq-v2")
     lines = "".join(code_on_card(tmp_path / "OUT", "sh")).splitlines()
     lines += re.findall(r"`(rayquant [^`]+)`", (tmp_path / "OUT" / "README.md").read_text())

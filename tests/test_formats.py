@@ -163,7 +163,7 @@ def test_loaders_that_would_give_wrong_outputs_are_named_up_front(quantize, mode
     quantize(models("mixtral"), "mixtral", method="rtn", format="awq")
     assert "GPTQModel" in quantize.notices
     quantize(models("granitemoe"), "granite", method="rtn")
-    assert "Do not load the result with transformers" in quantize.notices
+    assert "transformers will not load the result: it replaces quantized experts" in quantize.notices
     quantize(models("mixtral"), "default", method="rtn")
     assert "Do not load" not in quantize.notices
 

@@ -15,6 +15,7 @@ from trials import ENVIRONMENT, LOOPBACK_ONLY, can_isolate, result_of, run_trial
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import Output
 from rayquant.kernels.quantizers.scheme import Scheme
+from rayquant.pipeline.local import quantize_locally
 from rayquant.reporting import serving
 from rayquant.reporting.checkpoint_summary import CheckpointSummary
 
@@ -66,3 +67,17 @@ def test_the_engines_parse_the_cards_commands(tmp_path, engine, program):
     assert trials
     run_trials(python, "command_lines", trials, tmp_path)
     assert [result_of(trial) for trial in trials] == [{"ranks": 8}] * len(trials)
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "gptq", "adapter_rank": 8, "samples": 2, "seq_len": 32}])
+def test_the_cards_python_runs_for_gptqmodels_formats(tmp_path, settings):
+    python = python_with("gptqmodel")
+    source = Case("Llama", "default", {}).source(tmp_path)
+    quantize_locally(source, tmp_path / "OUT", **{"method": "rtn", "format": "gptq"} | settings)
+    blocks = re.findall(r"^```python\n(.*?)^```", (tmp_path / "OUT/README.md").read_text(), re.DOTALL | re.MULTILINE)
+    trials = [
+        {"program": "python", "code": code, "parent": str(tmp_path), "result": str(tmp_path / f"{index}.json")}
+        for index, code in enumerate(blocks)
+    ]
+    run_trials(python, "command_lines", trials, tmp_path)
+    assert [result_of(trial) for trial in trials] == [{"has_model": True}] * 2

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import in_process
 from release_configs import CONFIGS, has_draft, has_experts, has_shared_experts
 from tiny_releases import save_release
 
 import rayquant
 from rayquant.formats.engines import Output
+from rayquant.pipeline.local import quantize_locally
 from rayquant.pipeline.output.config import output_config
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
@@ -23,7 +23,7 @@ from rayquant.settings.recipes import read_recipe
 
 RANKS = 2
 # The method changes codes, and no name, shape or config, so all use RTN.
-COMMON_SETTINGS = {"method": "rtn", "tensor_parallel": RANKS}
+COMMON_SETTINGS = {"method": "rtn", "tensor_parallel": RANKS, "device": "cpu", "workers": 1, "threads": 1}
 _FORMAT_KEYS = {"bits", "group_size", "format", "preset", "rules", "asymmetric"}
 BUILT_IN_RECIPES = {
     "deepseek-v3": ["DeepSeek-V3", "DeepSeek-V3.2"],
@@ -96,7 +96,7 @@ class Case:
         mark = folder / f"made-{planned.digest}"
         if not mark.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            in_process.quantize(self.source(work), folder / "out", **COMMON_SETTINGS | self.settings)
+            quantize_locally(self.source(work), folder / "out", **COMMON_SETTINGS | self.settings)
             rayquant.export(folder / "out", folder / "dense", format="dense")
             mark.touch()
         return planned

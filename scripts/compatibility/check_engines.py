@@ -14,8 +14,6 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-
 import torch
 import transformers
 from cases import Case, Planned, all_cases

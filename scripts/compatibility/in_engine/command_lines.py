@@ -1,6 +1,7 @@
-"""The engines' own parsers, on the command lines of a model card."""
+"""A model card's commands: the engines' own parsers on its command lines, and its Python as it stands."""
 
 import argparse
+import os
 
 
 def prepare(architectures: set[str]) -> None:
@@ -8,6 +9,14 @@ def prepare(architectures: set[str]) -> None:
 
 
 def run(trial: dict) -> dict:
+    if trial["program"] == "python":
+        import libraries  # noqa: F401
+
+        os.chdir(trial["parent"])
+        names: dict = {}
+        exec(trial["code"], names)
+        return {"has_model": "model" in names}
+
     if trial["program"] == "vllm serve":
         from vllm.entrypoints.cli.serve import make_arg_parser
         from vllm.utils.argparse_utils import FlexibleArgumentParser
