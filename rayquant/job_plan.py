@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from rayquant.methods.recipe import ModuleRecipe, Recipe
-from rayquant.models.structure import LayerStructure, Linear, ModelNames, Site
+from rayquant.models.structure import InputGroup, LayerStructure, Linear, ModelNames
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Execution:
 
 @dataclass(frozen=True)
 class Tile:
-    """Rows of a site's linears that one task solves as one matrix."""
+    """Rows of an input group's linears that one task solves as one matrix."""
 
     recipe: ModuleRecipe
     spans: tuple[tuple[Linear, range], ...]
@@ -116,16 +116,16 @@ class Plan:
 
     def expert_recipe(self, layer: int) -> ModuleRecipe | None:
         experts = self.layers[layer].experts
-        return self.recipe.treatments[layer].get(experts.module) if experts and self.recipe else None
+        return self.recipe.module_recipes[layer].get(experts.module) if experts and self.recipe else None
 
     def solved_groups(self, layer: int) -> list[range]:
         return self.expert_groups(layer) if self.expert_recipe(layer) else []
 
-    def tiles(self, layer: int, site: Site) -> list[Tile]:
+    def tiles(self, layer: int, input_group: InputGroup) -> list[Tile]:
         assert self.recipe
-        recipes = self.recipe.treatments[layer]
+        recipes = self.recipe.module_recipes[layer]
         tiles = []
-        for module_recipe, alike in groupby(site.linears, key=lambda linear: recipes[linear.name]):
+        for module_recipe, alike in groupby(input_group.linears, key=lambda linear: recipes[linear.name]):
             linears = list(alike)
             for rows in self._tile_rows(linears, module_recipe):
                 tiles.append(Tile(module_recipe, _spans(linears, rows)))

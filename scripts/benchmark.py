@@ -74,7 +74,7 @@ def stage_cells(method: str, trace: Path, seconds: float, rates: Rates, args: ar
     samples = len(args.rows.read_text().splitlines())
     settings = parse(Settings, settings_for(method, args) | {"samples": samples})
     planner, cluster = Planner(settings, Source.open(args.model, download=True)), private_cluster(settings)
-    head = planner.facts.end_candidate(planner.facts.ends[1])
+    head = planner.model_info.candidate_of(planner.model_info.embedding_and_head[1])
     lengths = max(planner.data.lengths, default=0), [len(row) for row in planner.data.rows.checks]
     least = floors(planner.plan(cluster), *lengths, head.rows * head.columns, rates)
     tasks = [

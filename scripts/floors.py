@@ -83,10 +83,10 @@ def floors(plan: Plan, row_length: int, check_lengths: list[int], head_weights: 
         needed = _forward(layer, row_length, with_experts=index < len(plan.layers) - 1)
         seconds[PASSES] += tokens * streams * needed / rates.fast
         seconds[CHECKS] += sum(2 * length * _forward(layer, length, True) for length in check_lengths) / rates.fast
-        for site in (site for site in layer.sites if site.linears):
-            rows = sum(linear.rows for linear in site.linears)
-            seconds[PASSES] += tokens * statistics(rows, site.columns) / rates.fast
-            seconds[DENSE] += solving(rows, site.columns)
+        for input_group in (input_group for input_group in layer.input_groups if input_group.linears):
+            rows = sum(linear.rows for linear in input_group.linears)
+            seconds[PASSES] += tokens * statistics(rows, input_group.columns) / rates.fast
+            seconds[DENSE] += solving(rows, input_group.columns)
         if experts := layer.experts:
             shapes = ((1 + experts.gated) * experts.width, experts.hidden), (experts.hidden, experts.width)
             for_a_token = streams * 2 * shapes[0][0] * shapes[0][1] + sum(statistics(*shape) for shape in shapes)

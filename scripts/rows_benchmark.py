@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import rayquant
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import integer_weight
 
@@ -27,7 +27,7 @@ def linears() -> dict[str, torch.nn.Module]:
     dense = torch.nn.Linear(COLUMNS, ROWS, dtype=torch.bfloat16)
     found: dict[str, torch.nn.Module] = {"dense": dense}
     for bits in (4, 3):
-        codes = round_plainly(dense.weight.float(), Scheme(bits, 128, True))
+        codes = round_to_nearest(dense.weight.float(), Scheme(bits, 128, True))
         found[f"packed, {bits} bits"] = PackedLinear(integer_weight(codes, bits, torch.bfloat16), torch.bfloat16)
     for qtype in (quanto.qint4, quanto.qint2):
         module = quanto.QLinear.from_module(dense, weights=qtype)

@@ -27,7 +27,7 @@ from rayquant import RayquantError
 from rayquant.errors import first_line
 from rayquant.formats import engines
 from rayquant.models.discovery.discover import discover
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 
 WRAPPERS = ("kimi_k25", "mistral3", "qwen3_vl_moe")
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_compress_ratio": 4}
@@ -67,8 +67,10 @@ def try_tiny(family: str, folder: Path) -> dict[str, str]:
         return {"result": "WRONG", "note": first_line(error)}
     except Exception as error:
         return {"result": "crashes", "note": first_line(error)}
-    sites = [site for layer in layers for site in layer.sites]
-    folds = [bool(site.fold) for site in sites] + [layer.experts.folds for layer in layers if layer.experts]
+    input_groups = [input_group for layer in layers for input_group in layer.input_groups]
+    folds = [bool(input_group.fold) for input_group in input_groups] + [
+        layer.experts.folds for layer in layers if layer.experts
+    ]
     floats = sorted({name.rpartition(".")[2] for layer in layers for name in layer.skipped})
     note = f"float: {', '.join(floats)}" if floats else ""
     return {"result": "passes", "folds": f"{sum(folds)} of {len(folds)}", "note": note} | try_loader(subject, done)
@@ -86,7 +88,7 @@ def try_full_size(family: str) -> dict[str, str]:
     config = transformers.AutoConfig.for_model(family, **MISSING_DEFAULTS.get(family, {}))
     config.is_encoder_decoder = False  # as a causal language model saves it
     try:
-        discover(Skeleton(config, torch.bfloat16, torch.device("cpu")))
+        discover(MetaModel(config, torch.bfloat16, torch.device("cpu")))
     except RayquantError as error:
         return {"full_size": "refused", "full_size_note": reason_in(error)}
     return {"full_size": "accepted"}

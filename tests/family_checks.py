@@ -44,8 +44,8 @@ class Family:
         with in_process.job_done(self.source, out, **self.settings, method=method, rounding=False) as done:
             assert distance(self._streamed_logits(done.executor), self.logits) < 1e-4, "layer by layer it differs"
         assert distance(self.logits_of(float_model(out, **self.options)), self.logits) < 1e-3, "transforms change it"
-        layers, before, after = done.planner.facts.layers, tensors_of(self.source), tensors_of(out)
-        if any(site.fold for layer in layers for site in layer.sites):
+        layers, before, after = done.planner.model_info.layers, tensors_of(self.source), tensors_of(out)
+        if any(input_group.fold for layer in layers for input_group in layer.input_groups):
             assert any(distance(after[key], before[key]) > 0.01 for key in before.keys() & after.keys()), (
                 "no fold shows"
             )
@@ -57,7 +57,7 @@ class Family:
         done = in_process.quantize(self.source, out, **self.settings | settings, method=method)
         report, before, after = report_of(out), tensors_of(self.source), float_tensors(out)
         assert {(row["tokens"], row["kept_tokens"]) for row in report if row["expert"] is None} == {(TOKENS, TOKENS)}
-        for index, layer in enumerate(done.planner.facts.layers):
+        for index, layer in enumerate(done.planner.model_info.layers):
             routed = {row["expert"]: row["tokens"] for row in report if row["layer"] == index}
             routed.pop(None, None)
             assert sum(routed.values()) == (layer.experts.top_k * TOKENS if layer.experts else 0), "tokens are lost"
@@ -98,5 +98,5 @@ class Family:
         for layer in range(len(context.plan.layers)):
             group = executor.wait(executor.run(Forward(SourceLayer(layer), group)))
         (batch,) = context.store.get(group.shards[0])
-        with installed(context.skeleton.model, context.weights.source_outer()):
-            return context.skeleton.logits(*batch)
+        with installed(context.meta_model.model, context.weights.source_non_layer()):
+            return context.meta_model.logits(*batch)

@@ -14,7 +14,7 @@ from outputs import config_of, digests, distance, float_model, float_tensors, re
 import rayquant
 from rayquant import RayquantError
 from rayquant.models.hf import tables
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 
 TEXT_FAMILIES = """
 llama mistral qwen2 qwen3 gemma2 gemma3_text gemma4_text phi3 gpt2 olmo2 mixtral qwen2_moe qwen3_moe olmoe qwen3_next
@@ -44,12 +44,12 @@ def planned(subject, **settings):
 @pytest.mark.parametrize(("family", "method"), matrix(["refined", "awq"]))
 def test_1_and_2_streaming_and_transforms_keep_the_logits(tmp_path, family, method):
     layers = Family.made(family, tmp_path).check_transforms(method)
-    assert any(site.fold for layer in layers for site in layer.sites)
+    assert any(input_group.fold for layer in layers for input_group in layer.input_groups)
 
 
 @pytest.mark.parametrize(("family", "method"), matrix(METHODS))
 def test_3_every_token_and_tensor_is_accounted_for(tmp_path, family, method):
-    layers = Family.made(family, tmp_path).check_accounts(method).planner.facts.layers
+    layers = Family.made(family, tmp_path).check_accounts(method).planner.model_info.layers
     expected = {"deepseek_v4": {"self_attn.o_a_proj"}, "nemotron_h": {"mixer.fc2_latent_proj"}}
     assert {name for layer in layers for name in layer.skipped} == expected.get(family, set())
 
@@ -125,7 +125,7 @@ def test_a_wrapper_keeps_its_tower_and_its_architecture(tmp_path, family):
 
 def test_gemma4_with_experts_beside_its_dense_block(tmp_path):
     subject = Family.made("gemma4_text", tmp_path, **GEMMA4_EXPERTS, hidden_size_per_layer_input=0)
-    assert all(layer.expert_site.fold for layer in subject.check_transforms("refined"))
+    assert all(layer.expert_input_group.fold for layer in subject.check_transforms("refined"))
     subject.check_accounts("refined")
 
 
@@ -191,12 +191,12 @@ def test_state_between_layers_survives_actors_and_a_resume(quantize, tmp_path, f
 def test_a_huge_table_stays_on_the_cpu(monkeypatch):
     """The meta device stands in for a GPU."""
     monkeypatch.setattr(tables, "HUGE_VALUES", 256 * 64)
-    skeleton = Skeleton(
+    meta_model = MetaModel(
         tiny.config_of("gemma4_text", hidden_size_per_layer_input=32), torch.float32, torch.device("meta")
     )
-    table = skeleton.model.model.embed_tokens_per_layer
-    assert tables.device_for(skeleton.embedding, skeleton.device).type == "meta"
-    assert tables.device_for(table, skeleton.device).type == table.embed_scale.device.type == "cpu"
+    table = meta_model.model.model.embed_tokens_per_layer
+    assert tables.device_for(meta_model.embedding, meta_model.device).type == "meta"
+    assert tables.device_for(table, meta_model.device).type == table.embed_scale.device.type == "cpu"
     table.weight = torch.nn.Parameter(torch.ones(table.weight.shape))
     assert table(torch.tensor([[3, 4]])).is_meta
 

@@ -23,7 +23,7 @@ from rayquant.formats import adapter
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.registry import FORMATS, format_of
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 
 INTEGER_FORMATS = [name for name in FORMATS if name not in ("compressed-tensors-fp8", "paroquant", "qqq")]
 GRIDS = [
@@ -38,11 +38,11 @@ GRIDS = [
 @pytest.mark.parametrize(("name", "bits", "group_size"), GRIDS)
 def test_our_reader_and_an_independent_one_get_the_intended_weights(name, bits, group_size, symmetric):
     torch.manual_seed(0)
-    layout = FORMATS[name]
-    scheme, weight = Scheme(bits, group_size, symmetric, layout.scale_dtype("bfloat16")), torch.randn(192, 384)
+    codec = FORMATS[name]
+    scheme, weight = Scheme(bits, group_size, symmetric, codec.scale_dtype("bfloat16")), torch.randn(192, 384)
     weight[::3] = weight[::3].abs()  # all-positive groups have the zero point 0
-    rounded, config = round_plainly(weight, scheme), layout.describe(Declaration(scheme))
-    leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(rounded, scheme).items()}
+    rounded, config = round_to_nearest(weight, scheme), codec.describe(Declaration(scheme))
+    leaves = {leaf: tensor.contiguous() for leaf, tensor in codec.encode(rounded, scheme).items()}
     assert torch.equal(decode(leaves, config), rounded.dequantize(torch.float32))
     reader = format_of(config)
     assert torch.equal(reader.decode(leaves, config).dequantize(torch.float32), rounded.dequantize(torch.float32))
@@ -53,7 +53,7 @@ def test_gptqmodels_version_1_zero_points_borrow_from_their_neighbours():
     torch.manual_seed(0)
     scheme, weight = Scheme(4, 16, False, "float16"), torch.randn(32, 64)
     weight[::3] = weight[::3].abs()
-    rounded = round_plainly(weight, scheme)
+    rounded = round_to_nearest(weight, scheme)
     leaves = FORMATS["gptq-v2"].encode(rounded, scheme)
     leaves["qzeros"] -= 0x11111111
     config = {"quant_method": "gptq", "format": "gptq", "meta": {"quantizer": ["gptqmodel:7.7.0"]}}
@@ -63,9 +63,9 @@ def test_gptqmodels_version_1_zero_points_borrow_from_their_neighbours():
 @pytest.mark.parametrize("group_size", [128, -1])
 def test_qqq_puts_each_code_and_scale_where_its_kernel_looks(group_size):
     torch.manual_seed(0)
-    layout, scheme = FORMATS["qqq"], Scheme(4, group_size, True, "float32", "qqq")
-    weight, is_grouped = round_plainly(torch.randn(192, 256), scheme), group_size > 0
-    leaves = {leaf: tensor.contiguous() for leaf, tensor in layout.encode(weight, scheme).items()}
+    codec, scheme = FORMATS["qqq"], Scheme(4, group_size, True, "float32", "qqq")
+    weight, is_grouped = round_to_nearest(torch.randn(192, 256), scheme), group_size > 0
+    leaves = {leaf: tensor.contiguous() for leaf, tensor in codec.encode(weight, scheme).items()}
     line, word, nibble = torch.meshgrid(*map(torch.arange, (256 // 16, 2 * 192, 8)), indexing="ij")
     element = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if is_grouped else [4, 0, 5, 1, 6, 2, 7, 3])[nibble]
     thread = word % 128 // 4
@@ -77,11 +77,11 @@ def test_qqq_puts_each_code_and_scale_where_its_kernel_looks(group_size):
     by_group = place // 64 * 64 + 8 * (place % 8) + place % 64 // 8
     assert torch.equal(leaves["s_channel"], (weight.row_scales if is_grouped else weight.scales / 16)[by_row].T)
     assert torch.equal(leaves["s_group"], weight.scales[by_group].T if is_grouped else torch.empty(0))
-    read = layout.decode(leaves, layout.describe(Declaration(scheme)))
+    read = codec.decode(leaves, codec.describe(Declaration(scheme)))
     assert torch.equal(read.dequantize(torch.float32), weight.dequantize(torch.float32))
     del leaves["s_group"]
     with pytest.raises(KeyError) if is_grouped else nullcontext():
-        assert torch.equal(layout.decode(leaves, layout.describe(Declaration(scheme))).codes, weight.codes)
+        assert torch.equal(codec.decode(leaves, codec.describe(Declaration(scheme))).codes, weight.codes)
 
 
 def test_compressed_tensors_names_fused_linears_and_packed_experts_as_sglang_needs():
@@ -135,11 +135,11 @@ def test_a_job_reads_its_own_int16_layout_back(quantize, tmp_path):
 
 def test_another_tools_activation_order_is_honoured():
     torch.manual_seed(0)
-    scheme, layout = Scheme(4, 16, True, "float16"), FORMATS["gptq"]
-    rounded, groups = round_plainly(torch.randn(32, 64), scheme), torch.randperm(64).int() // 16
-    leaves = layout.encode(rounded, scheme) | {"g_idx": groups}
+    scheme, codec = Scheme(4, 16, True, "float16"), FORMATS["gptq"]
+    rounded, groups = round_to_nearest(torch.randn(32, 64), scheme), torch.randperm(64).int() // 16
+    leaves = codec.encode(rounded, scheme) | {"g_idx": groups}
     wanted = (rounded.codes.float() - 8) * rounded.scales.float()[:, groups]
-    assert torch.equal(layout.decode(leaves, layout.describe(Declaration(scheme))).dequantize(torch.float32), wanted)
+    assert torch.equal(codec.decode(leaves, codec.describe(Declaration(scheme))).dequantize(torch.float32), wanted)
 
 
 @pytest.mark.parametrize("name", ["compressed-tensors", "awq", "gptq"])

@@ -21,7 +21,7 @@ import rayquant
 from rayquant.models.discovery.discover import discover
 from rayquant.models.forward.experts import ExpertGroup, expert_sums
 from rayquant.models.forward.partial import Layer, ShardRun
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 
 METHODS = ["rtn", "awq", "gptq", "refined", "tuned"]
 
@@ -50,16 +50,16 @@ def test_1_transforms_keep_logits_and_routing(quantize, models, family, method):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_2_layer_by_layer_equals_the_models_own_forward(family):
     model, ids = tiny.make_model(family), tiny.probe_ids()
-    skeleton = Skeleton(model.config, torch.float32, torch.device("cpu"))
+    meta_model = MetaModel(model.config, torch.float32, torch.device("cpu"))
     weights = model.state_dict()
-    install(skeleton.model, {name: weights[name] for name in skeleton.outer_names()})
-    value = skeleton.embed(ids)
-    for index, structure in enumerate(discover(skeleton)):
-        layer, original = skeleton.blank_layer(index), model.model.layers[index]
+    install(meta_model.model, {name: weights[name] for name in meta_model.non_layer_names()})
+    value = meta_model.embed(ids)
+    for index, structure in enumerate(discover(meta_model)):
+        layer, original = meta_model.blank_layer(index), model.model.layers[index]
         install(layer, {name: tensor for name, tensor in original.state_dict().items() if ".experts." not in name})
-        run, total = ShardRun(Layer(layer, structure), [skeleton.call(index, ids, value)]), None
-        for site in structure.sites:
-            assert run.input_of(site.tap).shape == (ids.numel(), site.columns)
+        run, total = ShardRun(Layer(layer, structure), [meta_model.call(index, ids, value)]), None
+        for input_group in structure.input_groups:
+            assert run.input_of(input_group.input_module).shape == (ids.numel(), input_group.columns)
         if experts := structure.experts:
             module = original.get_submodule(experts.module)
             halves = range(experts.count // 2), range(experts.count // 2, experts.count)
@@ -68,7 +68,7 @@ def test_2_layer_by_layer_equals_the_models_own_forward(family):
             ]
             (total,) = expert_sums([run.expert_call()], groups)
         (value,) = run.outputs(total)
-    assert distance(skeleton.logits(ids, value), model(ids).logits) < 1e-5
+    assert distance(meta_model.logits(ids, value), model(ids).logits) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "deepseek_v3", "gpt_oss"])

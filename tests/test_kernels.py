@@ -13,7 +13,7 @@ from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.solver import triangular
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, factorise
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 
 
 @pytest.fixture(autouse=True)
@@ -47,8 +47,8 @@ def test_gram_from_one_triangle(dtype, tokens):
 def test_tree_sum_gives_the_same_bits_for_any_lane_size(count):
     terms = list(torch.randn(count, 200) * 10 ** torch.randn(count, 1))
     for size in (2, 4, 8):
-        lanes = [tree_sum(map(torch.clone, terms[start : start + size])) for start in range(0, count, size)]
-        assert torch.equal(tree_sum(lanes), tree_sum(map(torch.clone, terms)))
+        shard_groups = [tree_sum(map(torch.clone, terms[start : start + size])) for start in range(0, count, size)]
+        assert torch.equal(tree_sum(shard_groups), tree_sum(map(torch.clone, terms)))
     assert torch.allclose(tree_sum(map(torch.clone, terms)), reduce(torch.add, terms), atol=1e-3)
 
 
@@ -57,7 +57,7 @@ def test_tree_sum_gives_the_same_bits_for_any_lane_size(count):
 def test_plain_rounding_is_within_half_a_step(bits, symmetric):
     weight = torch.randn(6, 64)
     weight[0], weight[1], weight[2] = weight[0].abs() + 1, -weight[1].abs(), 0
-    rounded = round_plainly(weight, Scheme(bits, 16, symmetric, "float32"))
+    rounded = round_to_nearest(weight, Scheme(bits, 16, symmetric, "float32"))
     error = (rounded.dequantize(torch.float32) - weight).unflatten(1, (-1, 16))
     assert (error.abs() <= 0.5001 * rounded.scales[..., None]).all()
     assert (rounded.scales > 0).all()
@@ -66,9 +66,9 @@ def test_plain_rounding_is_within_half_a_step(bits, symmetric):
 
 def test_float16_scales_are_never_zero_or_infinite():
     scheme = Scheme(4, 16, True, "float16")
-    assert (round_plainly(torch.randn(2, 16) * 1e-12, scheme).scales > 0).all()
+    assert (round_to_nearest(torch.randn(2, 16) * 1e-12, scheme).scales > 0).all()
     with pytest.raises(Exception, match="too large for float16"):
-        round_plainly(torch.randn(2, 16) * 1e9, scheme)
+        round_to_nearest(torch.randn(2, 16) * 1e9, scheme)
 
 
 def textbook_gptq(weight, hessian, grid, scheme):

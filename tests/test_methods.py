@@ -7,7 +7,7 @@ from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, refined, training
 from rayquant.methods.base import Problem
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.methods.statistics import Statistics
 
 SCHEME = Scheme(4, 32, True)
@@ -23,7 +23,7 @@ def linear():
 
 
 def output_error(weight, inputs, scales):
-    rounded = round_plainly(weight * scales, SCHEME).dequantize(torch.float32) / scales
+    rounded = round_to_nearest(weight * scales, SCHEME).dequantize(torch.float32) / scales
     return (inputs @ (rounded - weight).T).square().sum()
 
 
@@ -51,7 +51,7 @@ def test_channel_scales_are_finite_and_beat_no_scaling(linear, method):
 def test_awq_clips_all_but_queries_and_keys(linear):
     weight, inputs = linear
     solved = awq.solve(Problem(weight[None], Statistics.of(inputs), SCHEME, 0.1, torch.arange(96) < 64)).weight[0]
-    plain = round_plainly(weight, SCHEME)
+    plain = round_to_nearest(weight, SCHEME)
     assert torch.equal(solved.scales[:64], plain.scales[:64])
     assert (solved.scales[64:] < plain.scales[64:]).float().mean() > 0.3
 
@@ -67,7 +67,7 @@ def test_refit_undoes_a_systematic_drift(linear):
 
 def test_training_keeps_the_state_that_is_best_on_held_out_rows(linear):
     weight, inputs = linear
-    start = round_plainly(weight, SCHEME)
+    start = round_to_nearest(weight, SCHEME)
 
     def loss(rows, target):
         return lambda values: (rows @ (values[0] - target).T).square().sum()
@@ -105,7 +105,7 @@ def test_idle_experts_get_finite_codes_and_are_reported(quantize, tmp_path, meth
     if method in ("awq", "gptq"):
         assert all(row["fallback"] == f"plain rounding: {row['tokens']} tokens, under 32" for row in experts)
         key = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
-        assert torch.equal(after[key], round_plainly(before[key].float(), SCHEME).dequantize(torch.float32))
+        assert torch.equal(after[key], round_to_nearest(before[key].float(), SCHEME).dequantize(torch.float32))
 
 
 def test_the_threshold_can_be_a_share_and_the_cap_is_reported(quantize, models):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from rayquant import RayquantError
 from rayquant.models.hf.config_limits import check_limits
-from rayquant.pipeline.planning import model_info as model_facts
+from rayquant.pipeline.planning import model_info
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
@@ -98,7 +98,7 @@ def test_small_float32_tensors_do_not_outvote_the_dtype_and_the_output_states_it
 def test_a_stopped_job_keeps_the_dtype_that_it_began_with(copy, tmp_path, monkeypatch):
     model = copy("phi3", dtype=...)
     with monkeypatch.context() as earlier:
-        earlier.setattr(model_facts, "model_dtype", lambda *_: "float32")
+        earlier.setattr(model_info, "model_dtype", lambda *_: "float32")
         in_process.quantize(model, tmp_path / "out", stop_after_layer=0, **JOB)
     in_process.quantize(model, tmp_path / "out", **JOB)
     weights = load_file(next((tmp_path / "out").glob("model*.safetensors")))

@@ -7,94 +7,100 @@ from outputs import distance
 from rayquant import RayquantError
 from rayquant.models.discovery.discover import discover
 from rayquant.models.discovery.shrinking import shrunken_configs
-from rayquant.models.discovery.tiny_model import Miniature
-from rayquant.models.folds import fold_site, realisable
+from rayquant.models.discovery.tiny_model import TinyModel
+from rayquant.models.folds import fold_input_group, realisable
 from rayquant.models.forward.cpu_attention import attention
 from rayquant.models.forward.partial import Layer, ShardRun
-from rayquant.models.hf.meta_model import Skeleton, install
-from rayquant.models.structure import Fold, Linear, Residual, Site
+from rayquant.models.hf.meta_model import MetaModel, install
+from rayquant.models.structure import Fold, InputGroup, Linear, Residual
 
 
-def skeleton_of(family, **overrides):
-    return Skeleton(tiny.config_of(family, **overrides), torch.float32, torch.device("cpu"))
+def meta_model_of(family, **overrides):
+    return MetaModel(tiny.config_of(family, **overrides), torch.float32, torch.device("cpu"))
 
 
-def sites_of(family, layer=-1):
+def input_groups_of(family, layer=-1):
     """By their first linear, or as "experts"."""
-    sites = discover(skeleton_of(family))[layer].sites
-    return {site.linears[0].name.rpartition(".")[2] if not site.feeds_experts else "experts": site for site in sites}
+    input_groups = discover(meta_model_of(family))[layer].input_groups
+    return {
+        input_group.linears[0].name.rpartition(".")[2] if not input_group.feeds_experts else "experts": input_group
+        for input_group in input_groups
+    }
 
 
-def test_llama_has_four_sites_that_all_fold():
-    sites = sites_of("llama")
-    assert {name: len(site.linears) for name, site in sites.items()} == {
+def test_llama_has_four_input_groups_that_all_fold():
+    input_groups = input_groups_of("llama")
+    assert {name: len(input_group.linears) for name, input_group in input_groups.items()} == {
         "q_proj": 3,
         "o_proj": 1,
         "gate_proj": 2,
         "down_proj": 1,
     }
-    assert [site.fold for site in sites.values()] == [
+    assert [input_group.fold for input_group in input_groups.values()] == [
         Fold("input_layernorm", "norm"),
         Fold("self_attn.v_proj", "rows", kv_heads=2, repeat=2),
         Fold("post_attention_layernorm", "norm"),
         Fold("mlp.up_proj", "rows"),
     ]
-    assert sites["down_proj"].residual == Residual("post_attention_layernorm", 1)
+    assert input_groups["down_proj"].residual == Residual("post_attention_layernorm", 1)
 
 
 def test_folds_are_found_by_behaviour():
-    assert sites_of("gemma3_text")["gate_proj"].fold == Fold("pre_feedforward_layernorm", "norm", offset=1)
-    assert sites_of("gemma3_text")["down_proj"].residual is None
-    assert sites_of("olmo2")["q_proj"].fold is None
-    assert sites_of("phi3")["down_proj"].fold == Fold("mlp.gate_up_proj", "rows")
-    assert sites_of("deepseek_v3")["o_proj"].fold == Fold("self_attn.kv_b_proj", "rows", blocks=4)
-    assert sites_of("granitemoe")["o_proj"].residual == Residual("input_layernorm", 0.5)
+    assert input_groups_of("gemma3_text")["gate_proj"].fold == Fold("pre_feedforward_layernorm", "norm", offset=1)
+    assert input_groups_of("gemma3_text")["down_proj"].residual is None
+    assert input_groups_of("olmo2")["q_proj"].fold is None
+    assert input_groups_of("phi3")["down_proj"].fold == Fold("mlp.gate_up_proj", "rows")
+    assert input_groups_of("deepseek_v3")["o_proj"].fold == Fold("self_attn.kv_b_proj", "rows", blocks=4)
+    assert input_groups_of("granitemoe")["o_proj"].residual == Residual("input_layernorm", 0.5)
 
 
 def test_folds_through_a_squared_relu_and_a_norm_that_heads_share():
-    assert sites_of("nemotron")["down_proj"].fold == Fold("mlp.up_proj", "rows", power=0.5)
-    assert sites_of("qwen3_next", layer=0)["out_proj"].fold == Fold("linear_attn.norm", "norm", repeat=4)
+    assert input_groups_of("nemotron")["down_proj"].fold == Fold("mlp.up_proj", "rows", power=0.5)
+    assert input_groups_of("qwen3_next", layer=0)["out_proj"].fold == Fold("linear_attn.norm", "norm", repeat=4)
 
 
 def test_a_norm_whose_output_is_the_residual_does_not_fold():
-    assert sites_of("minimax")["experts"].fold is None
+    assert input_groups_of("minimax")["experts"].fold is None
 
 
 def test_a_clamp_on_only_some_layers_is_noticed():
     limits = {"expert_swiglu_limit_list": [0, 0, 0, 7], "share_expert_swiglu_limit_list": [0] * 4}
-    layers = discover(skeleton_of("bailing_hybrid", **limits))
+    layers = discover(meta_model_of("bailing_hybrid", **limits))
     assert [layer.experts.folds for layer in layers[1:]] == [True, True, False]
 
 
 def test_only_some_families_need_the_embedding_in_later_layers():
-    assert all(layer.reads_embedding for layer in discover(skeleton_of("gemma4_text")))
-    assert not any(layer.reads_embedding for layer in discover(skeleton_of("gemma3_text")))
+    assert all(layer.reads_embedding for layer in discover(meta_model_of("gemma4_text")))
+    assert not any(layer.reads_embedding for layer in discover(meta_model_of("gemma3_text")))
 
 
 def test_rotary_sections_shrink_with_the_heads():
     rotary = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     config = transformers.AutoConfig.for_model("qwen2_5_vl", text_config={"rope_parameters": rotary})
     with torch.no_grad():
-        assert Miniature(next(shrunken_configs(config))).skeleton.text_config.hidden_size == 512
+        assert TinyModel(next(shrunken_configs(config))).meta_model.text_config.hidden_size == 512
 
 
-def test_routers_and_shared_experts_share_the_experts_site():
-    site = sites_of("qwen2_moe")["experts"]
-    assert sorted(site.routers) == ["mlp.gate.weight", "mlp.shared_expert_gate.weight"]
-    assert [linear.name for linear in site.linears] == ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]
+def test_routers_and_shared_experts_share_the_experts_input_group():
+    input_group = input_groups_of("qwen2_moe")["experts"]
+    assert sorted(input_group.routers) == ["mlp.gate.weight", "mlp.shared_expert_gate.weight"]
+    assert [linear.name for linear in input_group.linears] == [
+        "mlp.shared_expert.gate_proj",
+        "mlp.shared_expert.up_proj",
+    ]
 
 
 def test_clamped_experts_do_not_fold():
-    assert discover(skeleton_of("mixtral"))[0].experts.folds
-    assert not discover(skeleton_of("gpt_oss"))[0].experts.folds
+    assert discover(meta_model_of("mixtral"))[0].experts.folds
+    assert not discover(meta_model_of("gpt_oss"))[0].experts.folds
 
 
 def test_a_full_size_config_is_probed_without_its_weights():
-    skeleton = Skeleton(transformers.AutoConfig.for_model("deepseek_v3"), torch.bfloat16, torch.device("cpu"))
-    layers = discover(skeleton)
+    meta_model = MetaModel(transformers.AutoConfig.for_model("deepseek_v3"), torch.bfloat16, torch.device("cpu"))
+    layers = discover(meta_model)
     assert [bool(layer.experts) for layer in layers] == [False] * 3 + [True] * 58
     assert Linear("self_attn.o_proj", 7168, 16384) in layers[-1].linears
-    assert all(site.fold for site in layers[-1].sites)
+    assert all(input_group.fold for input_group in layers[-1].input_groups)
 
 
 @pytest.mark.parametrize(
@@ -108,12 +114,12 @@ def test_a_full_size_config_is_probed_without_its_weights():
 )
 def test_families_that_would_be_skipped_in_silence_are_refused(family, reason):
     with pytest.raises(RayquantError, match=reason):
-        discover(skeleton_of(family))
+        discover(meta_model_of(family))
 
 
 def test_passes_stop_at_their_input_and_attention_runs_once(monkeypatch):
-    model, ids, skeleton = tiny.make_model("llama"), tiny.probe_ids(), skeleton_of("llama")
-    structure, layer = discover(skeleton)[0], skeleton.blank_layer(0)
+    model, ids, meta_model = tiny.make_model("llama"), tiny.probe_ids(), meta_model_of("llama")
+    structure, layer = discover(meta_model)[0], meta_model.blank_layer(0)
     install(layer, model.model.layers[0].state_dict())
     calls = []
     for name in ("linear", "scaled_dot_product_attention"):
@@ -121,10 +127,10 @@ def test_passes_stop_at_their_input_and_attention_runs_once(monkeypatch):
         monkeypatch.setattr(
             torch.nn.functional, name, lambda *a, f=original, n=name, **k: calls.append(n) or f(*a, **k)
         )
-    run = ShardRun(Layer(layer, structure), [skeleton.call(0, ids, model.model.embed_tokens(ids))])
+    run = ShardRun(Layer(layer, structure), [meta_model.call(0, ids, model.model.embed_tokens(ids))])
     linears_so_far = []
-    for site in structure.sites:
-        run.input_of(site.tap)
+    for input_group in structure.input_groups:
+        run.input_of(input_group.input_module)
         linears_so_far.append(calls.count("linear"))
     run.outputs()
     assert linears_so_far == [0, 3, 4, 6]
@@ -134,7 +140,7 @@ def test_passes_stop_at_their_input_and_attention_runs_once(monkeypatch):
 def test_a_one_plus_w_norm_stays_exact_in_bfloat16():
     fold, weight = Fold("norm", "norm", offset=1), torch.tensor([0.3, -0.2, 0.0, -1.0]).bfloat16()
     scales = realisable(fold, torch.tensor([16.0, 90.0, 0.1, 3.0]), weight, torch.bfloat16)
-    stored = fold_site("norm.weight", weight.float(), Site("tap", 4, (), fold=fold), scales).bfloat16()
+    stored = fold_input_group("norm.weight", weight.float(), InputGroup("tap", 4, (), fold=fold), scales).bfloat16()
     assert torch.allclose((1 + stored.float()) * scales, 1 + weight.float())
 
 

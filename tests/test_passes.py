@@ -12,7 +12,7 @@ from outputs import digests
 from rayquant.models.discovery.discover import discover
 from rayquant.models.forward.partial import BatchRun
 from rayquant.models.forward.patching import StopForward, forwards_replaced
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.tasks.device_cache import DeviceCache
 
 
@@ -67,5 +67,5 @@ def test_a_stopped_pass_frees_its_tensors_without_the_garbage_collector():
     ],
 )
 def test_queries_and_keys_are_known_by_what_they_do(family, names):
-    layer = discover(Skeleton(tiny.config_of(family), torch.float32, torch.device("cpu")))[-1]
+    layer = discover(MetaModel(tiny.config_of(family), torch.float32, torch.device("cpu")))[-1]
     assert {linear.name.rpartition(".")[2] for linear in layer.linears if linear.feeds_softmax} == names

@@ -9,7 +9,7 @@ from rayquant.kernels.quantizers.registry import QUANTIZERS, quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods import awq, gptq, refined, training
 from rayquant.methods.base import Problem
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.methods.statistics import Statistics
 
 TOY = Scheme(3, 16, True, grid="toy")
@@ -76,7 +76,7 @@ def test_on_every_grid_refined_beats_gptq_which_beats_rtn(scheme):
     problem = Problem(weight[None], Statistics.of(inputs), scheme, 0.1)
     errors = [output_error(method.solve(problem).weight[0], weight, inputs) for method in (awq, gptq)]
     best = output_error(refined.solve(problem, damping=0.1).weight[0], weight, inputs)
-    plain = output_error(round_plainly(weight, scheme), weight, inputs)
+    plain = output_error(round_to_nearest(weight, scheme), weight, inputs)
     assert errors[0] <= plain
     assert best < errors[1] < 0.5 * plain
 
@@ -84,7 +84,7 @@ def test_on_every_grid_refined_beats_gptq_which_beats_rtn(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.grid)
 def test_training_lowers_the_error_on_every_grid(scheme):
     weight, inputs = torch.randn(32, 256), correlated_inputs()
-    start = round_plainly(weight, scheme)
+    start = round_to_nearest(weight, scheme)
 
     def loss(rows):
         return lambda values: (rows @ (values[0] - weight).T).square().sum()

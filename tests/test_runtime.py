@@ -18,9 +18,9 @@ from rayquant import RayquantError
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.models.hf import tables
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.pipeline.planning.model_info import checkpoint_of
 from rayquant.pipeline.source import Source
 from rayquant.runtime.linear import PackedLinear
@@ -35,7 +35,7 @@ CLOSE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 def packed_linear(bits, group_size, dtype):
     """With a bias and an adapter, and its float weight."""
     torch.manual_seed(0)
-    codes = round_plainly(torch.randn(200, 256, device=DEVICE), Scheme(bits, group_size, False))
+    codes = round_to_nearest(torch.randn(200, 256, device=DEVICE), Scheme(bits, group_size, False))
     bias, down, up = (torch.randn(shape, device=DEVICE).to(dtype) / 4 for shape in ([200], [4, 256], [200, 4]))
     module = PackedLinear(integer_weight(codes, bits, dtype), dtype, bias, LowRank(down, up))
     return module, codes.dequantize(torch.float32)
@@ -193,7 +193,7 @@ def test_a_huge_embedding_is_on_the_models_device(models, monkeypatch, family):
     read, device = Checkpoint.read, torch.device("meta")
     monkeypatch.setattr(tables, "HUGE_VALUES", 100)
     monkeypatch.setattr(Checkpoint, "read", lambda self, key, to, dtype: read(self, key, tables.CPU, dtype).to(to))
-    skeleton = Skeleton(tiny.config_of(family), torch.bfloat16, device)
-    model = load_model(skeleton, checkpoint_of(Source.open(models(family), download=False)), {})
+    meta_model = MetaModel(tiny.config_of(family), torch.bfloat16, device)
+    model = load_model(meta_model, checkpoint_of(Source.open(models(family), download=False)), {})
     assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {model.device} == {device}
     assert model.get_input_embeddings()(tiny.probe_ids().to(device)).device == device

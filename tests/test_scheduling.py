@@ -58,10 +58,10 @@ def test_pools_keep_to_their_own_work_until_one_is_gone():
 def test_groups_are_aligned_bounded_and_enough(count, workers):
     execution = Execution(None, 1, 0, "bfloat16", (Shard((), 10),) * count, False, 1, 10, lane_tokens=160)
     groups = group_shards(execution, workers)
-    assert [shard for lane in groups for shard in lane] == list(range(count))
+    assert [shard for shard_group in groups for shard in shard_group] == list(range(count))
     size = len(groups[0]) if len(groups) > 1 else 16
     assert size in (1, 2, 4, 8, 16)
-    assert all(lane.start % size == 0 and len(lane) <= size for lane in groups)
+    assert all(shard_group.start % size == 0 and len(shard_group) <= size for shard_group in groups)
     assert len(groups) >= min(count, workers) // 2
 
 

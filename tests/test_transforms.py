@@ -19,7 +19,7 @@ from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.rotation import Rotation, rotate, times_blocks
 from rayquant.methods import eora, paroquant, refined
 from rayquant.methods.base import Problem
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.methods.statistics import Statistics
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import integer_weight
@@ -57,7 +57,7 @@ def test_a_rotation_is_its_pairs_turned_one_by_one():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_packed_linear_rotates_first_and_passes_gradients(dtype):
-    codes = replace(round_plainly(torch.randn(64, 128), Scheme(4, 32, False)), rotation=random_rotation())
+    codes = replace(round_to_nearest(torch.randn(64, 128), Scheme(4, 32, False)), rotation=random_rotation())
     adapter = LowRank(torch.randn(4, 128) / 4, torch.randn(64, 4) / 4)
     module = PackedLinear(integer_weight(codes, 4, torch.float32), torch.float32, None, adapter).to(dtype)
     weight, close = replace(codes, correction=adapter).dequantize(torch.float32), 2e-2 if dtype.itemsize == 2 else 1e-5
@@ -83,7 +83,7 @@ def test_channel_scales_allow_for_int8_activations():
     for activations in (None, "int8"):
         scheme = Scheme(8, -1, True, "float32", activations=activations)
         scales = refined.channel_scales(Problem(weight[None], Statistics.of(inputs), scheme, 0.1), lambda s: s)[0]
-        rounded = round_plainly(weight * scales, scheme).dequantize(torch.float32)
+        rounded = round_to_nearest(weight * scales, scheme).dequantize(torch.float32)
         errors.append(distance(linear(InputRounding("int8")(inputs / scales), rounded), linear(inputs, weight)))
     assert errors[1] < 0.95 * errors[0]
     assert not InputRounding("int8")(torch.zeros(1, 8)).any()
@@ -91,7 +91,7 @@ def test_channel_scales_allow_for_int8_activations():
 
 def test_two_levels_give_int8_weights_near_the_plain_ones():
     weight, scheme = with_outliers(columns=256)[0], Scheme(4, 128, True, "float32")
-    plain, split = (round_plainly(weight, replace(scheme, grid=grid)) for grid in ("integer", "qqq"))
+    plain, split = (round_to_nearest(weight, replace(scheme, grid=grid)) for grid in ("integer", "qqq"))
     levels = split.dequantize(torch.float32) / split.row_scales
     assert torch.allclose(levels, levels.round(), atol=1e-4)
     assert (levels.abs().amax(1).round() == 127).all()

@@ -1,4 +1,4 @@
-"""Conversations, from the OpenAI, ShareGPT and Alpaca layouts to one list of messages."""
+"""Conversations, from the OpenAI, ShareGPT and Alpaca formats to one list of messages."""
 
 import json
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from rayquant.calibration import fields
 Message = dict[str, Any]
 
 WRITTEN_CALL = "function_call"
-"""ShareGPT's role for a turn whose text is a tool call in JSON, and the key of a call in OpenAI's older layout."""
+"""ShareGPT's role for a turn whose text is a tool call in JSON, and the key of a call in OpenAI's older format."""
 CALL_PART = "tool_use"
-"""The type of a part of content that is a tool call, in Anthropic's layout."""
+"""The type of a part of content that is a tool call, in Anthropic's format."""
 _CONTENT_KEYS = ("content", "value")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

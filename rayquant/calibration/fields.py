@@ -36,7 +36,7 @@ def matching(names: Collection[Any], wanted: Iterable[str]) -> dict[str, Any]:
 
 
 def is_exchange(names: Collection[Any], column: str | None) -> bool:
-    """Whether a row's content is a request and its answer, as in Alpaca's layout."""
+    """Whether a row's content is a request and its answer, as in Alpaca's format."""
     return not column and not matching(names, CONTENT) and bool(matching(names, REQUESTS) and matching(names, ANSWERS))
 
 

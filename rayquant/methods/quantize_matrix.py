@@ -15,7 +15,7 @@ from rayquant.methods.base import Method, Problem, Solution
 from rayquant.methods.eora import correction
 from rayquant.methods.recipe import CalibrationMode, ModuleRecipe, Recipe
 from rayquant.methods.registry import METHODS, mode_of
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.methods.statistics import Statistics
 from rayquant.methods.subsample import spread_indices
 
@@ -140,11 +140,11 @@ class MatrixSolver:
         feeds_softmax: Tensor | None,
     ) -> Solution:
         if self.method.solve is None or statistics is None:
-            return Solution(round_plainly(weight, self.scheme), [""] * len(weight))
+            return Solution(round_to_nearest(weight, self.scheme), [""] * len(weight))
         solution = self.method.solve(self.problem(weight, statistics, feeds_softmax))
         for index, matrix in enumerate(matrices):
             if self.skips_solver(matrix):
-                solution.weight.put(index, round_plainly(weight[index], self.scheme))
+                solution.weight.put(index, round_to_nearest(weight[index], self.scheme))
                 solution.fallbacks[index] = f"plain rounding: {self._shortfall(matrix)}"
         return solution
 

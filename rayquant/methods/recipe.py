@@ -74,9 +74,9 @@ class Recipe:
     max_expert_tokens: int
     rounding: bool
     seed: int
-    treatments: tuple[dict[str, ModuleRecipe], ...]
+    module_recipes: tuple[dict[str, ModuleRecipe], ...]
     """For each layer, by the name of a linear or of the experts' module. What is absent is not quantized."""
-    ends: dict[str, Scheme]
+    embedding_and_head: dict[str, Scheme]
     """By the name of the embedding's or the head's weight, if that is quantized."""
     starved_experts: Literal["round", "float", "fail"] = "round"
     calibration_top_k: int | None = None
@@ -85,4 +85,4 @@ class Recipe:
 
     @property
     def trains(self) -> bool:
-        return self.rounding and any(module.trains for layer in self.treatments for module in layer.values())
+        return self.rounding and any(module.trains for layer in self.module_recipes for module in layer.values())

@@ -1,1 +1,1 @@
-"""The transformers boundary: skeleton, one layer at a time, experts and folds."""
+"""The transformers boundary: meta model, one layer at a time, experts and folds."""

@@ -1,29 +1,29 @@
-"""Moving channel scales `s` into a site's consumers, and `1 / s` into what produces its input."""
+"""Moving channel scales `s` into an input group's consumers, and `1 / s` into what produces its input."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from rayquant.models.structure import Fold, LayerStructure, Site
+from rayquant.models.structure import Fold, InputGroup, LayerStructure
 
 Scales = Mapping[str, Tensor]
-"""A site's tap to its channel scales."""
+"""Channel scales, by the input group's `input_module`."""
 
 
 def folded(key: str, tensor: Tensor, structure: LayerStructure, scales: Scales) -> Tensor:
     """The layer's tensor `key` with every fold that touches it, in float32."""
     tensor = tensor.float()
-    for site in structure.sites:
-        if site.tap in scales:
-            tensor = fold_site(key, tensor, site, scales[site.tap])
+    for input_group in structure.input_groups:
+        if input_group.input_module in scales:
+            tensor = fold_input_group(key, tensor, input_group, scales[input_group.input_module])
     return tensor
 
 
-def fold_site(key: str, tensor: Tensor, site: Site, scales: Tensor) -> Tensor:
-    fold = site.fold
+def fold_input_group(key: str, tensor: Tensor, input_group: InputGroup, scales: Tensor) -> Tensor:
+    fold = input_group.fold
     assert fold
-    if key in site.consumer_keys:
+    if key in input_group.consumer_keys:
         return tensor * scales
     if key not in fold.keys:
         return tensor
@@ -45,9 +45,9 @@ def fits(fold: Fold, columns: int, producer_rows: int) -> bool:
     return divides and distinct <= producer_rows
 
 
-def touched_keys(site: Site) -> tuple[str, ...]:
-    """Every tensor that the site's fold changes, if the layer has it."""
-    return (*site.consumer_keys, *site.fold.keys) if site.fold else ()
+def touched_keys(input_group: InputGroup) -> tuple[str, ...]:
+    """Every tensor that the input group's fold changes, if the layer has it."""
+    return (*input_group.consumer_keys, *input_group.fold.keys) if input_group.fold else ()
 
 
 def tied(fold: Fold, values: Tensor) -> Tensor:

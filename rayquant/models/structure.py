@@ -52,18 +52,18 @@ class Tail:
 
 @dataclass(frozen=True)
 class Residual:
-    """A linear's output times `gain` is added to the residual stream, which is the input of the module `tap`."""
+    """A linear's output times `gain` is added to the residual stream, which `input_module` is called with."""
 
-    tap: str
+    input_module: str
     gain: float
 
 
 @dataclass(frozen=True)
-class Site:
+class InputGroup:
     """One input and everything that multiplies it."""
 
-    tap: str
-    """The first module that is called with the input. It also names the site."""
+    input_module: str
+    """The first module that is called with the input. It also names the input group."""
     columns: int
     linears: tuple[Linear, ...]
     routers: tuple[str, ...] = ()
@@ -100,7 +100,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class LayerStructure:
-    sites: tuple[Site, ...]
+    input_groups: tuple[InputGroup, ...]
     """In the order that the forward pass reaches them."""
     experts: Experts | None
     reusable: tuple[str, ...]
@@ -114,30 +114,34 @@ class LayerStructure:
 
     @property
     def linears(self) -> list[Linear]:
-        return [linear for site in self.sites for linear in site.linears]
+        return [linear for input_group in self.input_groups for linear in input_group.linears]
 
     @property
     def kept_values(self) -> int:
-        """What a whole pass holds for each token: every site's input, and the outputs of the layer's blocks."""
-        return max(1, sum(site.columns for site in self.sites) + 4 * self.hidden)
+        """What a whole pass holds for each token: every input group's input, and the outputs of the layer's blocks."""
+        return max(1, sum(input_group.columns for input_group in self.input_groups) + 4 * self.hidden)
 
     @property
     def token_mixer(self) -> str | None:
         """Attention, or what a family has in its place: the first block with linears whose output can be reused."""
-        first_linears = [linear.name for site in self.sites[:1] for linear in (*site.linears, *site.floats)]
+        first_linears = [
+            linear.name
+            for input_group in self.input_groups[:1]
+            for linear in (*input_group.linears, *input_group.floats)
+        ]
         blocks = (name for name in self.reusable if any(linear.startswith(f"{name}.") for linear in first_linears))
         return next(blocks, None)
 
-    def is_in_attention(self, site: Site) -> bool:
-        return f"{site.tap}.".startswith(f"{self.token_mixer}.")
+    def is_in_attention(self, input_group: InputGroup) -> bool:
+        return f"{input_group.input_module}.".startswith(f"{self.token_mixer}.")
 
-    def lead_of(self, site: Site) -> str:
-        """The consumer that the site's channel scales are chosen for."""
-        return self.experts.module if self.experts and site.feeds_experts else site.linears[0].name
+    def lead_of(self, input_group: InputGroup) -> str:
+        """The consumer that the input group's channel scales are chosen for."""
+        return self.experts.module if self.experts and input_group.feeds_experts else input_group.linears[0].name
 
     @property
-    def expert_site(self) -> Site:
-        return next(site for site in self.sites if site.feeds_experts)
+    def expert_input_group(self) -> InputGroup:
+        return next(input_group for input_group in self.input_groups if input_group.feeds_experts)
 
 
 @dataclass(frozen=True)
@@ -172,7 +176,7 @@ class LayerNames:
 
 @dataclass(frozen=True)
 class ModelNames:
-    outer: dict[str, str]
+    non_layer: dict[str, str]
     """Name in the model to key on disk, for the embedding, the final norm and the head."""
     layers: tuple[LayerNames, ...]
     converted: dict[str, tuple[str, ...]] = field(default_factory=dict)

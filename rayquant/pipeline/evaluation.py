@@ -12,7 +12,7 @@ from rayquant.pipeline.comparison import compare_layer, compare_logits, scores_o
 from rayquant.pipeline.dispatch import Dispatcher, drive
 from rayquant.pipeline.planning.mlp_padding import widened, widths_of
 from rayquant.pipeline.planning.model_info import (
-    ModelFacts,
+    ModelInfo,
     checkpoint_of,
     matched_names,
     vocabulary_of,
@@ -35,17 +35,17 @@ def evaluate(source: Source, candidate: Source, settings: EvalSettings, executor
     length = vocabulary.row_length(settings.seq_len, _DEFAULT_LENGTH)
     sampling = Sampling(samples=settings.samples, seq_len=length)
     rows, _ = read_rows(settings.text, vocabulary, sampling, notify=lambda remark: executor.listener(Notice(remark)))
-    facts = ModelFacts.of(source)
-    if (source := widened(source, facts, widths_of(candidate.config))).paddings:
-        facts = ModelFacts.of(source)
+    model_info = ModelInfo.of(source)
+    if (source := widened(source, model_info, widths_of(candidate.config))).paddings:
+        model_info = ModelInfo.of(source)
     try:
-        names = matched_names(facts.namer, checkpoint, facts.layers)
+        names = matched_names(model_info.key_mapper, checkpoint, model_info.layers)
     except RayquantError as error:
         raise RayquantError(f"{candidate.folder} is not a checkpoint of {source.folder}: {error}") from None
     cluster = executor.cluster()
-    execution = plan_execution(settings, cluster.hardware, cluster.threads, facts, [len(row) for row in rows])
-    plan = Plan(None, execution, facts.dtype, facts.layers, facts.names, None)
-    original = StoredModel(source.folder, source.entries, source.quantization, facts.names, source.paddings)
+    execution = plan_execution(settings, cluster.hardware, cluster.threads, model_info, [len(row) for row in rows])
+    plan = Plan(None, execution, model_info.dtype, model_info.layers, model_info.names, None)
+    original = StoredModel(source.folder, source.entries, source.quantization, model_info.names, source.paddings)
     quantized = StoredModel(candidate.folder, candidate.entries, candidate.quantization, names)
     name = source.name_with(candidate.name_with())
     work = candidate.folder

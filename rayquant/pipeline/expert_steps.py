@@ -79,7 +79,7 @@ class ExpertSteps:
         rows = await self._row_sources(calibrating, cap, memory.copies_routed_rows)
         held_out = await self._row_sources(routed[len(calibrating) :], held_out_cap, memory.copies_routed_rows)
         prior = await self._prior(calibrating, input_statistics) if input_statistics else None
-        scales = layer.scales.get(layer.plan.layers[layer.index].expert_site.tap)
+        scales = layer.scales.get(layer.plan.layers[layer.index].expert_input_group.input_module)
         counts = [group.tokens.counts for group in calibrating]
 
         def task_for(ids: range, own_rows: ExpertRowSources, own_held_out: ExpertRowSources) -> SolveExperts:

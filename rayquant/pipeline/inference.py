@@ -9,7 +9,7 @@ from rayquant.formats.containers.safetensors import read_json
 from rayquant.kernels.backend import accelerator_type, open_backend
 from rayquant.models.hf import generation
 from rayquant.models.hf.config import load_config, load_tokenizer
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.models.hf.quiet import quiet_transformers
 from rayquant.pipeline.planning.model_info import checkpoint_of, model_dtype
 from rayquant.pipeline.source import Source
@@ -30,7 +30,7 @@ def load(source: Source, settings: LoadSettings) -> Any:
     folder = Folder.at(settings.adapter) if settings.adapter else source.adapter
     adapters = read_adapter(folder, device, dtype) if folder else {}
     with torch.no_grad():
-        model = load_model(Skeleton(config, dtype, device), checkpoint_of(source), adapters)
+        model = load_model(MetaModel(config, dtype, device), checkpoint_of(source), adapters)
     if source.folder.has("generation_config.json"):
         generation.use_generation_config(model, read_json(source.folder, "generation_config.json"))
     return model

@@ -11,13 +11,13 @@ from rayquant.events import LinearRecord
 from rayquant.job_plan import Plan
 from rayquant.methods.registry import METHODS, mode_of
 from rayquant.methods.statistics import Statistics
-from rayquant.models.structure import Site
+from rayquant.models.structure import InputGroup
 from rayquant.pipeline.activations import Activations, PendingGroups, forwarded, groups_in
 from rayquant.pipeline.dispatch import Dispatcher
 from rayquant.tasks.observe import (
     AddStatistics,
-    ObserveSite,
-    ObserveSitePaired,
+    ObserveInputGroup,
+    ObserveInputGroupPaired,
     ObserveSource,
     SourceObservation,
     StripedStatistics,
@@ -45,9 +45,9 @@ class LayerSteps:
         self.plan = plan
         self.recipe = plan.recipe
         self.index = index
-        self.sites = plan.layers[index].sites
-        self.solved_sites = [site for site in self.sites if site.linears]
-        self.scaled_sites = [site for site in self.sites if site.fold]
+        self.input_groups = plan.layers[index].input_groups
+        self.solved_input_groups = [input_group for input_group in self.input_groups if input_group.linears]
+        self.scaled_input_groups = [input_group for input_group in self.input_groups if input_group.fold]
         self.parts: list[WrittenPart] = []
         """That later steps see in the quantized layer."""
         self.scales: dict[str, Stored[Tensor]] = {}
@@ -72,10 +72,10 @@ class LayerSteps:
         return self.start(given(self.parts))
 
     def observe_source(
-        self, task: type[ObserveSource], sites: Sequence[Site], inputs: PendingGroups
+        self, task: type[ObserveSource], input_groups: Sequence[InputGroup], inputs: PendingGroups
     ) -> tuple[Observations, PendingGroups]:
         """What each shard group shows, and the source layer's outputs."""
-        stripes = {site: _stripe_count(site, len(inputs)) for site in sites}
+        stripes = {input_group: _stripe_count(input_group, len(inputs)) for input_group in input_groups}
 
         async def observe(pending: Awaitable[ShardGroup]) -> SourceObservation:
             group = await pending
@@ -84,53 +84,61 @@ class LayerSteps:
         observations = [self.start(observe(group)) for group in inputs]
         return observations, groups_in(self.tasks, observations, lambda observation: observation.outputs)
 
-    async def add_up_sites(self, observations: Observations) -> dict[Site, StripedStatistics]:
+    async def add_up_input_groups(self, observations: Observations) -> dict[InputGroup, StripedStatistics]:
         by_group = [(await observation).statistics for observation in self.calibrating(observations)]
-        sites = list(by_group[0])
-        totals = await self.tasks.gathered(self._add_up([group[site] for group in by_group]) for site in sites)
-        return dict(zip(sites, totals, strict=True))
+        input_groups = list(by_group[0])
+        totals = await self.tasks.gathered(
+            self._add_up([group[input_group] for group in by_group]) for input_group in input_groups
+        )
+        return dict(zip(input_groups, totals, strict=True))
 
-    async def observe(self, site: Site, inputs: Activations) -> StripedStatistics:
+    async def observe(self, input_group: InputGroup, inputs: Activations) -> StripedStatistics:
         """In the quantized model, and beside the source if `inputs` has its activations."""
         groups = await self.tasks.gathered(self.calibrating(inputs.quantized))
         source_groups = await self.tasks.gathered(self.calibrating(inputs.source))
-        stripes = _stripe_count(site, len(groups))
-        tasks = [ObserveSite(self.quantized, site, stripes, group) for group in groups]
+        stripes = _stripe_count(input_group, len(groups))
+        tasks = [ObserveInputGroup(self.quantized, input_group, stripes, group) for group in groups]
         if source_groups:
             tasks = [
-                ObserveSitePaired(self.quantized, site, stripes, group, source, self.scales.get(site.tap))
+                ObserveInputGroupPaired(
+                    self.quantized, input_group, stripes, group, source, self.scales.get(input_group.input_module)
+                )
                 for group, source in zip(groups, source_groups, strict=True)
             ]
         return await self._add_up(
             await self.tasks.gathered(self.tasks.run(task, task.inputs.numbers) for task in tasks)
         )
 
-    async def choose_scales(self, statistics: Mapping[Site, StripedStatistics]) -> None:
-        tasks = {site.tap: ChooseScales(self.index, site, statistics[site]) for site in self.scaled_sites}
+    async def choose_scales(self, statistics: Mapping[InputGroup, StripedStatistics]) -> None:
+        tasks = {
+            input_group.input_module: ChooseScales(self.index, input_group, statistics[input_group])
+            for input_group in self.scaled_input_groups
+        }
         chosen = await self.tasks.gathered(self.tasks.run(task, self._home) for task in tasks.values())
         self.scales = dict(zip(tasks, chosen, strict=True))
 
     async def fold_scales(self) -> list[WrittenPart]:
         return [await self.tasks.run(FoldScales(self.index, self.scales), self._home)] if self.scales else []
 
-    async def solve(self, site: Site, statistics: StripedStatistics | None = None) -> list[WrittenPart]:
-        if not site.linears:
+    async def solve(self, input_group: InputGroup, statistics: StripedStatistics | None = None) -> list[WrittenPart]:
+        if not input_group.linears:
             return []
         tasks = [
-            SolveTile(self.index, site, tile, statistics, self.scales) for tile in self.plan.tiles(self.index, site)
+            SolveTile(self.index, input_group, tile, statistics, self.scales)
+            for tile in self.plan.tiles(self.index, input_group)
         ]
         tiles = await self.tasks.gathered(self.tasks.run(task, self._home) for task in tasks)
-        join = JoinTiles(self.index, site, [tile.linears for tile in tiles])
+        join = JoinTiles(self.index, input_group, [tile.linears for tile in tiles])
         written = await self.tasks.run(join, Near(tiles[-1].linears.actor))
         return [replace(written, records=_merged(record for tile in tiles for record in tile.records))]
 
-    async def refit_routers(self, site: Site, statistics: StripedStatistics) -> list[WrittenPart]:
-        if site.residual or not (site.routers and METHODS[self.recipe.method].refit):
+    async def refit_routers(self, input_group: InputGroup, statistics: StripedStatistics) -> list[WrittenPart]:
+        if input_group.residual or not (input_group.routers and METHODS[self.recipe.method].refit):
             return []
-        return [await self.tasks.run(RefitRouters(self.index, site, statistics, self.scales))]
+        return [await self.tasks.run(RefitRouters(self.index, input_group, statistics, self.scales))]
 
     async def train(self, inputs: Activations) -> list[WrittenPart]:
-        if not (self.plan.execution.holds_out and self.solved_sites):
+        if not (self.plan.execution.holds_out and self.solved_input_groups):
             return []
         groups = await self.tasks.gathered(inputs.quantized)
         source_groups = await self.tasks.gathered(inputs.source)
@@ -154,8 +162,8 @@ class LayerSteps:
         return await self._add_stripe(await self.tasks.gathered(map(self._add_stripe, runs)))
 
 
-def _stripe_count(site: Site, shard_groups: int) -> int:
-    return max(1, min(FAN_IN, shard_groups, site.columns // _LEAST_STRIPE_ROWS))
+def _stripe_count(input_group: InputGroup, shard_groups: int) -> int:
+    return max(1, min(FAN_IN, shard_groups, input_group.columns // _LEAST_STRIPE_ROWS))
 
 
 def _merged(records: Iterable[LinearRecord]) -> tuple[LinearRecord, ...]:

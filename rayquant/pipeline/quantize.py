@@ -62,11 +62,11 @@ class Job:
         self.identity = request.identity.model_copy(update={"data": self.planner.data.digests})
         for folder in request.folders.in_use():
             self.identity.check_may_use(folder)
-        self.layers = len(self.planner.facts.layers)
+        self.layers = len(self.planner.model_info.layers)
         self._out_lease = Lease(self.out)
         self._clock = StageClock()
         self._commits: list[Commit] = []
-        self._outer_commits: list[Commit] = []
+        self._non_layer_commits: list[Commit] = []
         """Of the tensors outside the layers, once they are converted."""
 
     @property
@@ -172,14 +172,14 @@ class Job:
         on_commit: OnCommit = assemble or (lambda layer, commit: None)
         loop = LayerLoop(plan, conversions, self.work, self.settings, commits, end, on_commit, self._clock)
 
-        async def convert_outer_tensors(tasks: Dispatcher) -> None:
+        async def convert_non_layer_tensors(tasks: Dispatcher) -> None:
             commit = Commit.of(await convert(tasks, None, conversions.get(None, ())))
-            self._outer_commits.append(commit)
+            self._non_layer_commits.append(commit)
             await tasks.in_storage_thread(lambda: on_commit(None, commit))
 
         async def run(tasks: Dispatcher) -> None:
-            if assemble and not self._outer_commits:
-                tasks.start(convert_outer_tensors(tasks))
+            if assemble and not self._non_layer_commits:
+                tasks.start(convert_non_layer_tensors(tasks))
             if len(commits) < end:
                 rows = await all_rows(self.planner.data, tasks, self.work, self.settings.seed)
                 self.events(Started(self.layers, len(commits)))
@@ -191,12 +191,12 @@ class Job:
         spec = self.planner.output_spec
         data = self.planner.data
         hub_id = self.source.hub_id
-        report = report_of(self._commits, self._clock.take(), self._outer_commits)
+        report = report_of(self._commits, self._clock.take(), self._non_layer_commits)
         provenance = Provenance.of(self.settings, hub_id, data.lengths, data.sampled_tokens, data.check_origin)
         output = spec.for_engines if self.settings.rounding else None
         files = weights.descriptions | documents(out, self.source, weights, hub_id, output, (report, provenance))
         files |= logprobs_file(data.public_checks(self.work.samples()), self._commits[-1].logprobs)
-        is_untied = bool(spec.modules.end_schemes)
+        is_untied = bool(spec.modules.embedding_and_head_schemes)
         config = output_config(self.source.config, spec.final_config(report.records), output, is_untied)
         self._out_lease.confirm()
         finish_output(out, self.source, files, config, also_recorded=[JOB_FILE])

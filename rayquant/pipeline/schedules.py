@@ -17,43 +17,45 @@ class LayerOutcome(NamedTuple):
 
 
 async def data_free(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -> LayerOutcome:
-    solving = [*map(layer.solve, layer.solved_sites), experts.solve()]
+    solving = [*map(layer.solve, layer.solved_input_groups), experts.solve()]
     return LayerOutcome(layer.start(layer.side_by_side(solving)), inputs)
 
 
 async def source_inputs(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -> LayerOutcome:
     """Nothing depends on any rounding, so the next layer begins at once."""
-    sites = [site for site in layer.sites if site.linears or site.fold]
-    observed, source_outputs = layer.observe_source(ObserveSource, sites, inputs.take_source())
+    input_groups = [input_group for input_group in layer.input_groups if input_group.linears or input_group.fold]
+    observed, source_outputs = layer.observe_source(ObserveSource, input_groups, inputs.take_source())
 
     async def solve() -> list[WrittenPart]:
-        statistics = await layer.add_up_sites(observed)
+        statistics = await layer.add_up_input_groups(observed)
         await layer.choose_scales(statistics)
-        dense = [layer.solve(site, statistics[site]) for site in layer.solved_sites]
+        dense = [layer.solve(input_group, statistics[input_group]) for input_group in layer.solved_input_groups]
         return await layer.side_by_side([layer.fold_scales(), *dense, experts.solve(await experts.routed_in(observed))])
 
     return LayerOutcome(layer.start(solve()), Activations(source=source_outputs))
 
 
 async def sequential(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -> LayerOutcome:
-    """Each site is observed behind those before it, as they are stored. The routed experts come last."""
-    for site in layer.solved_sites:
-        layer.parts += await layer.solve(site, await layer.observe(site, inputs))
+    """Each input group is observed behind those before it, as they are stored. The routed experts come last."""
+    for input_group in layer.solved_input_groups:
+        layer.parts += await layer.solve(input_group, await layer.observe(input_group, inputs))
     layer.parts += await experts.solve(await experts.route(inputs))
     return LayerOutcome(layer.finished(), Activations(quantized=layer.forward(inputs)))
 
 
 async def paired(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -> LayerOutcome:
-    """As `sequential`, but with channel scales first, and with each site's drift from the source."""
-    observed, source_outputs = layer.observe_source(SampleSource, layer.scaled_sites, inputs.source)
-    await layer.choose_scales(await layer.add_up_sites(observed))
+    """As `sequential`, but with channel scales first, and with each input group's drift from the source."""
+    observed, source_outputs = layer.observe_source(SampleSource, layer.scaled_input_groups, inputs.source)
+    await layer.choose_scales(await layer.add_up_input_groups(observed))
     del observed  # and with it the sampled Hessians
     layer.parts += await layer.fold_scales()
     expert_input_statistics = None
-    for site in layer.sites:
-        statistics = await layer.observe(site, inputs)
-        layer.parts += await layer.side_by_side([layer.solve(site, statistics), layer.refit_routers(site, statistics)])
-        if site.feeds_experts:
+    for input_group in layer.input_groups:
+        statistics = await layer.observe(input_group, inputs)
+        layer.parts += await layer.side_by_side(
+            [layer.solve(input_group, statistics), layer.refit_routers(input_group, statistics)]
+        )
+        if input_group.feeds_experts:
             expert_input_statistics = statistics
     layer.parts += await layer.train(inputs)
     layer.parts += await experts.solve(await experts.route(inputs), expert_input_statistics)

@@ -12,10 +12,10 @@ from rayquant.formats.registry import format_of
 from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.loader_checks import refuse_saving
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 from rayquant.models.hf.tables import keep_on_device
 from rayquant.models.structure import Experts, LayerNames, LayerStructure
-from rayquant.models.weights.key_mapping import Namer
+from rayquant.models.weights.key_mapping import KeyMapper
 from rayquant.models.weights.loading import WeightReader
 from rayquant.runtime.experts import install_experts
 from rayquant.runtime.head import FloatHead
@@ -23,34 +23,34 @@ from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import FloatWeight, PackedWeight, integer_weight
 
 
-def load_model(skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> Any:
-    """Fills `skeleton`, a tensor at a time."""
-    structures = [LayerStructure((), find_experts(layer), ()) for layer in skeleton.layers]
-    names = Namer(skeleton).match(checkpoint, structures, whole=True)
-    loader = _Loader(skeleton, checkpoint, adapters)
-    keep_on_device(skeleton.embedding)
-    skeleton.make_tower_buffers()
+def load_model(meta_model: MetaModel, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> Any:
+    """Fills `meta_model`, a tensor at a time."""
+    structures = [LayerStructure((), find_experts(layer), ()) for layer in meta_model.layers]
+    names = KeyMapper(meta_model).match(checkpoint, structures, whole=True)
+    loader = _Loader(meta_model, checkpoint, adapters)
+    keep_on_device(meta_model.embedding)
+    meta_model.make_tower_buffers()
     for index, (structure, layer_names) in enumerate(zip(structures, names.layers, strict=True)):
-        layer = skeleton.blank_layer(index)
+        layer = meta_model.blank_layer(index)
         loader.fill(layer, layer_names, index)
         if structure.experts:
             loader.fill_experts(layer.get_submodule(structure.experts.module), structure.experts, layer_names, index)
-        skeleton.layers[index] = layer
-    loader.fill(skeleton.model, LayerNames(names.outer, None, names.converted), None)
-    if type(head := skeleton.model.get_output_embeddings()) is nn.Linear:
+        meta_model.layers[index] = layer
+    loader.fill(meta_model.model, LayerNames(names.non_layer, None, names.converted), None)
+    if type(head := meta_model.model.get_output_embeddings()) is nn.Linear:
         head.__class__ = FloatHead
     if loader.unused:
         raise RayquantError(f"The adapter is for {next(iter(loader.unused))}, which is not a linear of this model.")
-    refuse_saving(skeleton.model)
-    return skeleton.model.eval()
+    refuse_saving(meta_model.model)
+    return meta_model.model.eval()
 
 
 class _Loader:
-    def __init__(self, skeleton: Skeleton, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> None:
-        self.skeleton = skeleton
+    def __init__(self, meta_model: MetaModel, checkpoint: Checkpoint, adapters: dict[str, LowRank]) -> None:
+        self.meta_model = meta_model
         self.checkpoint = checkpoint
         self.unused = dict(adapters)
-        self.reader = WeightReader(skeleton, skeleton.dtype)
+        self.reader = WeightReader(meta_model, meta_model.dtype)
 
     def fill(self, root: nn.Module, names: LayerNames, layer: int | None) -> None:
         linears = dict(self._packed_linears(root, names))
@@ -71,7 +71,7 @@ class _Loader:
         self, root: nn.Module, names: LayerNames, layer: int | None, linears: dict[str, PackedWeight]
     ) -> None:
         """A float linear's adapter is merged into its weight."""
-        prefix = "" if layer is None else f"{self.skeleton.layers_name}.{layer}."
+        prefix = "" if layer is None else f"{self.meta_model.layers_name}.{layer}."
         for name, module in root.named_modules():
             key = names.keys.get(f"{name}.weight")
             if not (key and isinstance(module, nn.Linear)):
@@ -121,20 +121,20 @@ class _Loader:
 
     def _packed(self, key: str) -> PackedWeight | None:
         checkpoint = self.checkpoint
-        device = self.skeleton.device
+        device = self.meta_model.device
         weight = checkpoint.weights[key]
         if weight.encoding == "floats":
             return FloatWeight(checkpoint.read_scaled(key, device), weight.shape[1])
         if weight.encoding != "integers" or not (codec := format_of(checkpoint.quantization or {})):
             return None
         codes = checkpoint.read_packed(key.removesuffix(".weight"), device)
-        return integer_weight(codes, codec.bits_of(weight.values.shape, codes.codes.shape[1]), self.skeleton.dtype)
+        return integer_weight(codes, codec.bits_of(weight.values.shape, codes.codes.shape[1]), self.meta_model.dtype)
 
     def _linear(
         self, key: str, packed: PackedWeight, bias: torch.Tensor | None, adapter: LowRank | None
     ) -> PackedLinear:
-        rounding = self.checkpoint.input_rounding(key, self.skeleton.device)
-        return PackedLinear(packed, self.skeleton.dtype, bias, adapter, rounding)
+        rounding = self.checkpoint.input_rounding(key, self.meta_model.device)
+        return PackedLinear(packed, self.meta_model.dtype, bias, adapter, rounding)
 
     def _adapter(self, on_disk: str, in_memory: str, shape: tuple[int, ...]) -> LowRank | None:
         adapter = self.unused.pop(on_disk, None) or self.unused.pop(in_memory, None)

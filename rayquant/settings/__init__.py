@@ -69,7 +69,7 @@ def _from_names(value: Any) -> Any:
 
 
 Engine = Literal["vllm", "sglang", "transformers", "rayquant"]
-EndBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
+EmbeddingOrHeadBits = Annotated[Literal[4, 8] | None, BeforeValidator(from_digits)]
 DeviceType = Literal["cpu", "cuda", "xpu", "npu"]
 Revision = Annotated[str | None, Field(min_length=1, max_length=255)]
 Location = Annotated[str | None, Field(max_length=4096), BeforeValidator(_from_path)]
@@ -196,8 +196,10 @@ class ResultSettings(BaseModel):
         "float",
         description="Leave unquantized, or round to nearest, the layers that transformers ignores, such as MTP's.",
     )
-    head_bits: EndBits = Field(None, description="Quantize the output head, by RTN. By default it stays unquantized.")
-    embedding_bits: EndBits = Field(
+    head_bits: EmbeddingOrHeadBits = Field(
+        None, description="Quantize the output head, by RTN. By default it stays unquantized."
+    )
+    embedding_bits: EmbeddingOrHeadBits = Field(
         None, description="Quantize the input embedding, by RTN. By default it stays unquantized."
     )
     tensor_parallel: int = Field(

@@ -13,7 +13,7 @@ from rayquant.kernels.divergence import relative_errors, token_scores
 from rayquant.kernels.tile_sizes import tile_sizes
 from rayquant.models.forward.experts import ExpertCall
 from rayquant.models.forward.layer_state import by_token, hidden_states
-from rayquant.models.hf.meta_model import Skeleton, installed
+from rayquant.models.hf.meta_model import MetaModel, installed
 from rayquant.runtime.rows import project_rows
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.forward import finish_passes, put_shards
@@ -84,12 +84,12 @@ class CompareLogits(Task[list[RowScore]]):
         return Stage("comparing logits")
 
     def run(self, context: TaskContext) -> list[RowScore]:
-        source_outer = context.weights.source_outer(context.skeleton.embedding_name)
-        quantized_outer = context.weights.quantized_outer(source_outer)
+        source_non_layer = context.weights.source_non_layer(context.meta_model.embedding_name)
+        quantized_non_layer = context.weights.quantized_non_layer(source_non_layer)
         rows = []
         for source_batch, batch in batch_pairs(context, [self.source_inputs], [self.inputs]):
-            source = _Head(context.skeleton, source_outer, source_batch)
-            quantized = _Head(context.skeleton, quantized_outer, batch)
+            source = _Head(context.meta_model, source_non_layer, source_batch)
+            quantized = _Head(context.meta_model, quantized_non_layer, batch)
             for row, ids in enumerate(batch.ids):
                 scores = _row_scores(source, quantized, row, ids).cpu()
                 kl, loss, source_loss, agreeing = scores.sum(-1).tolist()
@@ -110,24 +110,24 @@ def batch_pairs(
 class _Head:
     """One model's logits for a batch. `tensors` are its weights outside the layers."""
 
-    def __init__(self, skeleton: Skeleton, tensors: dict[str, Tensor], batch: Batch) -> None:
-        self._skeleton = skeleton
+    def __init__(self, meta_model: MetaModel, tensors: dict[str, Tensor], batch: Batch) -> None:
+        self._meta_model = meta_model
         self._tensors = tensors
         self._batch = batch
-        with installed(skeleton.model, tensors):
-            self._states = skeleton.plain_head_inputs(*batch)
+        with installed(meta_model.model, tensors):
+            self._states = meta_model.plain_head_inputs(*batch)
 
     def logits(self, span: tuple[slice, slice]) -> Iterator[Tensor]:
         """In slices of the vocabulary, unless the family does more to them than project."""
-        skeleton = self._skeleton
-        words = len(skeleton.head.weight)
-        step = words if self._states is None else tile_sizes(skeleton.device.type).logit_words
+        meta_model = self._meta_model
+        words = len(meta_model.head.weight)
+        step = words if self._states is None else tile_sizes(meta_model.device.type).logit_words
         for start in range(0, words, step):
-            with installed(skeleton.model, self._tensors):
+            with installed(meta_model.model, self._tensors):
                 if self._states is None:
-                    logits = skeleton.logits(*self._batch, span)[0]
+                    logits = meta_model.logits(*self._batch, span)[0]
                 else:
-                    logits = project_rows(skeleton.head, self._states[span][0], start, min(start + step, words))
+                    logits = project_rows(meta_model.head, self._states[span][0], start, min(start + step, words))
             yield logits
 
 

@@ -15,7 +15,7 @@ from rayquant.kernels.transfer import CopyStream
 from rayquant.methods.quantize_matrix import MatrixSolver, SolvedLinear
 from rayquant.methods.recipe import ModuleRecipe, Recipe
 from rayquant.models.hf.config import Config
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.tasks.activation_store import ActivationStore
 from rayquant.tasks.device_cache import DeviceCache
 from rayquant.tasks.passes import Passes
@@ -40,7 +40,7 @@ class TaskContext:
     assignment: Assignment
     config: Config
     backend: Backend
-    skeleton: Skeleton
+    meta_model: MetaModel
     reader: TensorReader
     weights: WeightStore
     store: ActivationStore

@@ -41,18 +41,18 @@ class Embed(Task[Embeddings]):
         return Stage("embedding")
 
     def run(self, context: TaskContext) -> Embeddings:
-        skeleton = context.skeleton
+        meta_model = context.meta_model
         shard_ids = [[torch.tensor(batch, device=context.device) for batch in shard] for shard in self.ids]
 
-        def embedded(outer_tensors: dict[str, Tensor]) -> ShardGroup:
-            with installed(skeleton.model, outer_tensors):
-                shards = [[Batch(ids, skeleton.embed(ids)) for ids in shard] for shard in shard_ids]
+        def embedded(non_layer_tensors: dict[str, Tensor]) -> ShardGroup:
+            with installed(meta_model.model, non_layer_tensors):
+                shards = [[Batch(ids, meta_model.embed(ids)) for ids in shard] for shard in shard_ids]
             return put_shards(context, self.numbers, shards)
 
-        source = context.weights.source_outer(skeleton.head_name)
+        source = context.weights.source_non_layer(meta_model.head_name)
         return Embeddings(
             embedded(source) if self.for_source else None,
-            embedded(context.weights.quantized_outer(source)) if self.for_quantized else None,
+            embedded(context.weights.quantized_non_layer(source)) if self.for_quantized else None,
         )
 
 

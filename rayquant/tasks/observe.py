@@ -15,7 +15,7 @@ from rayquant.kernels.products import TreeSum, tree_sum
 from rayquant.methods import refined
 from rayquant.methods.statistics import Statistics
 from rayquant.models.forward.partial import ShardRun
-from rayquant.models.structure import Site
+from rayquant.models.structure import InputGroup
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.forward import finish_passes, put_shards
 from rayquant.tasks.passes import Pass, ShardGroup
@@ -50,7 +50,7 @@ class StripedStatistics:
 class SourceObservation(NamedTuple):
     outputs: ShardGroup
     """Empty behind the last layer."""
-    statistics: dict[Site, StripedStatistics]
+    statistics: dict[InputGroup, StripedStatistics]
     routed: RoutedTokens | None
 
 
@@ -60,8 +60,8 @@ class ObserveSource(Task[SourceObservation]):
 
     layer: int
     inputs: ShardGroup
-    stripes: Mapping[Site, int]
-    """For each site that is observed."""
+    stripes: Mapping[InputGroup, int]
+    """For each input group that is observed."""
 
     @property
     def stage(self) -> Stage:
@@ -79,18 +79,18 @@ class ObserveSource(Task[SourceObservation]):
         statistics_of: Callable[[Tensor], Statistics],
         routing: RoutingCollector | None,
     ) -> SourceObservation:
-        sums = {site: TreeSum[Statistics]() for site in self.stripes}
+        sums = {input_group: TreeSum[Statistics]() for input_group in self.stripes}
         totals = {}
 
         def observed() -> Iterator[Pass]:
             for one in passes:
-                for site, tree in sums.items():
-                    tree.add(statistics_of(one.run.input_of(site.tap)))
+                for input_group, tree in sums.items():
+                    tree.add(statistics_of(one.run.input_of(input_group.input_module)))
                 if routing:
                     routing.add(one.run)
                 yield one
-            for site, tree in sums.items():
-                totals[site] = StripedStatistics.put(context, tree.total(), self.stripes[site])
+            for input_group, tree in sums.items():
+                totals[input_group] = StripedStatistics.put(context, tree.total(), self.stripes[input_group])
 
         outputs = []
         if self.layer == len(context.plan.layers) - 1:
@@ -111,26 +111,26 @@ class SampleSource(ObserveSource):
 
 
 @dataclass(frozen=True)
-class ObserveSite(Task[StripedStatistics]):
-    """A site's inputs in the quantized model, behind the parts that are solved."""
+class ObserveInputGroup(Task[StripedStatistics]):
+    """An input group's inputs in the quantized model, behind the parts that are solved."""
 
     layer: QuantizedLayer
-    site: Site
+    input_group: InputGroup
     stripes: int
     inputs: ShardGroup
 
     @property
     def stage(self) -> Stage:
-        return Stage(f"observing {self.site.tap}", self.layer.index, kind="observing")
+        return Stage(f"observing {self.input_group.input_module}", self.layer.index, kind="observing")
 
     def run(self, context: TaskContext) -> StripedStatistics:
         passes = context.passes.resumable(self.layer, self.inputs)
-        total = tree_sum(Statistics.of(one.run.input_of(self.site.tap)) for one in passes)
+        total = tree_sum(Statistics.of(one.run.input_of(self.input_group.input_module)) for one in passes)
         return StripedStatistics.put(context, total, self.stripes)
 
 
 @dataclass(frozen=True)
-class ObserveSitePaired(ObserveSite):
+class ObserveInputGroupPaired(ObserveInputGroup):
     """Also their drift from the source's."""
 
     source_inputs: ShardGroup
@@ -138,8 +138,8 @@ class ObserveSitePaired(ObserveSite):
 
     def run(self, context: TaskContext) -> StripedStatistics:
         structure = context.plan.layers[self.layer.index]
-        later_sites = structure.sites[structure.sites.index(self.site) + 1 :]
-        is_early = any(map(structure.is_in_attention, later_sites))
+        later_input_groups = structure.input_groups[structure.input_groups.index(self.input_group) + 1 :]
+        is_early = any(map(structure.is_in_attention, later_input_groups))
         passes = context.passes.resumable(self.layer, self.inputs)
         source_passes = context.passes.resumable(SourceLayer(self.layer.index), self.source_inputs, is_early)
         scales = context.store.get(self.scales) if self.scales else None
@@ -148,13 +148,13 @@ class ObserveSitePaired(ObserveSite):
         return StripedStatistics.put(context, total, self.stripes)
 
     def _statistics(self, quantized: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
-        inputs = quantized.input_of(self.site.tap)
-        source_inputs = source.input_of(self.site.tap)
-        residual = self.site.residual
+        inputs = quantized.input_of(self.input_group.input_module)
+        source_inputs = source.input_of(self.input_group.input_module)
+        residual = self.input_group.residual
         if not residual:
             return refined.paired_statistics(inputs, source_inputs, scales)
-        error = (source.input_of(residual.tap) - quantized.input_of(residual.tap)) / residual.gain
-        source_weight = source.layer.module.get_parameter(self.site.linears[0].key)
+        error = (source.input_of(residual.input_module) - quantized.input_of(residual.input_module)) / residual.gain
+        source_weight = source.layer.module.get_parameter(self.input_group.linears[0].key)
         return refined.residual_statistics(inputs, source_inputs, scales, source_weight, error)
 
 

@@ -115,7 +115,7 @@ class ConvertTensors(Task[WrittenPart]):
     def run(self, context: TaskContext) -> WrittenPart:
         source = context.weights.source
         # A head that is untied here has no key of its own in the source.
-        source_keys = {key: key if key in source.weights else context.plan.names.outer[key] for key in self.recipes}
+        source_keys = {key: key if key in source.weights else context.plan.names.non_layer[key] for key in self.recipes}
         context.reader.expect("conversion", [entry for key in source_keys.values() for entry in source.stored(key)])
         builder = PartBuilder(context, self.layer)
         linears = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rayquant.models.forward.partial import Layer, ShardRun
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.models.weights.loading import LoadedLayer
 from rayquant.tasks.activation_store import ActivationStore
 from rayquant.tasks.device_cache import CacheKey, DeviceCache
@@ -39,8 +39,8 @@ class Pass(NamedTuple):
 
 
 class Passes:
-    def __init__(self, skeleton: Skeleton, weights: WeightStore, store: ActivationStore, cache: DeviceCache) -> None:
-        self._skeleton = skeleton
+    def __init__(self, meta_model: MetaModel, weights: WeightStore, store: ActivationStore, cache: DeviceCache) -> None:
+        self._meta_model = meta_model
         self._weights = weights
         self._store = store
         self._cache = cache
@@ -83,7 +83,7 @@ class Passes:
 
     def _start(self, layer: Layer, index: int, shard: StoredShard) -> Pass:
         batches = self._store.get(shard)
-        calls = [self._skeleton.call(index, batch.ids, batch.state) for batch in batches]
+        calls = [self._meta_model.call(index, batch.ids, batch.state) for batch in batches]
         return Pass([batch.ids for batch in batches], ShardRun(layer, calls))
 
     def _load(self, layer: ModelLayer) -> LoadedLayer:

@@ -11,7 +11,7 @@ from rayquant.events import Stage
 from rayquant.models.forward.experts import call_experts
 from rayquant.models.forward.patching import forwards_replaced
 from rayquant.models.hf.config import load_tokenizer
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 from rayquant.models.hf.self_sampling import Script, sample_rows
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.task import Assignment, Task
@@ -30,8 +30,8 @@ class SelfSample(Task[list[list[int]]]):
         return Stage("sampling calibration text")
 
     def run(self, context: TaskContext) -> list[list[int]]:
-        whole = Skeleton(context.config, context.skeleton.dtype, context.device)
-        install(whole.model, context.weights.source_outer())
+        whole = MetaModel(context.config, context.meta_model.dtype, context.device)
+        install(whole.model, context.weights.source_non_layer())
         expert_forwards = {}
         for index, structure in enumerate(context.plan.layers):
             layer = context.weights.load(SourceLayer(index)).layer.module

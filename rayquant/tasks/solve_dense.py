@@ -1,4 +1,4 @@
-"""Tasks on the sites of a layer: choose channel scales, solve the linears tile by tile, and refit the routers."""
+"""Tasks on a layer's input groups: choose channel scales, solve the linears tile by tile, and refit the routers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from rayquant.methods.registry import METHODS, mode_of
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
 from rayquant.models.forward.partial import joined
-from rayquant.models.structure import Site
+from rayquant.models.structure import InputGroup
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.observe import StripedStatistics
 from rayquant.tasks.part_files import WrittenPart
@@ -29,24 +29,24 @@ from rayquant.tasks.task import Task
 from rayquant.tasks.weight_store import SourceLayer
 
 ChannelScales = Mapping[str, Stored[Tensor]]
-"""By the site's name."""
+"""By the input group's name."""
 
 
 @dataclass(frozen=True)
 class ChooseScales(Task[Stored[Tensor]]):
     layer: int
-    site: Site
+    input_group: InputGroup
     statistics: StripedStatistics
 
     @property
     def stage(self) -> Stage:
-        return Stage(f"scaling {self.site.tap}", self.layer, kind="scaling")
+        return Stage(f"scaling {self.input_group.input_module}", self.layer, kind="scaling")
 
     def run(self, context: TaskContext) -> Stored[Tensor]:
         structure = context.plan.layers[self.layer]
-        solver = context.solver(context.recipe.treatments[self.layer][structure.lead_of(self.site)])
+        solver = context.solver(context.recipe.module_recipes[self.layer][structure.lead_of(self.input_group)])
         search = solver.method.channel_scales
-        fold = self.site.fold
+        fold = self.input_group.fold
         assert fold and search
         problem = solver.problem(self._weights(context).float()[None], self.statistics.total(context))
         scales = search(problem, partial(folds.tied, fold))[0]
@@ -54,12 +54,12 @@ class ChooseScales(Task[Stored[Tensor]]):
             norm_weight = context.weights.source_tensor(self.layer, fold.keys[0])
             return context.put(folds.realisable(fold, scales, norm_weight, solver.model_dtype))
         # So that activations can be rescaled in their own dtype.
-        return context.put(scales.to(context.skeleton.dtype).float())
+        return context.put(scales.to(context.meta_model.dtype).float())
 
     def _weights(self, context: TaskContext) -> Tensor:
-        dense = [context.weights.source_tensor(self.layer, linear.key) for linear in self.site.linears]
+        dense = [context.weights.source_tensor(self.layer, linear.key) for linear in self.input_group.linears]
         experts = context.plan.layers[self.layer].experts
-        if not (experts and self.site.feeds_experts):
+        if not (experts and self.input_group.feeds_experts):
             return torch.cat(dense)
         sampled = (range(expert, expert + 1) for expert in experts_for_input_scales(experts.count))
         groups = (context.weights.experts(SourceLayer(self.layer), ids) for ids in sampled)
@@ -80,7 +80,9 @@ class FoldScales(Task[WrittenPart]):
     def run(self, context: TaskContext) -> WrittenPart:
         structure = context.plan.layers[self.layer]
         keys = context.plan.names.layers[self.layer].keys
-        touched = {name for site in structure.sites for name in folds.touched_keys(site) if name in keys}
+        touched = {
+            name for input_group in structure.input_groups for name in folds.touched_keys(input_group) if name in keys
+        }
         folded = _FoldedLayer(context, self.layer, self.scales)
         builder = PartBuilder(context, self.layer)
         for name in sorted(touched - {linear.key for linear in structure.linears}):
@@ -98,14 +100,14 @@ class SolveTile(Task[SolvedTile]):
     """The tile's rows are one matrix, so that they share one factorisation."""
 
     layer: int
-    site: Site
+    input_group: InputGroup
     tile: Tile
     statistics: StripedStatistics | None
     scales: ChannelScales
 
     @property
     def stage(self) -> Stage:
-        return Stage(f"solving {self.site.tap}", self.layer, kind="solving")
+        return Stage(f"solving {self.input_group.input_module}", self.layer, kind="solving")
 
     def run(self, context: TaskContext) -> SolvedTile:
         spans = self.tile.spans
@@ -127,9 +129,9 @@ class SolveTile(Task[SolvedTile]):
         if not self.statistics:
             return None
         statistics = self.statistics.total(context)
-        if self.site.tap in scales and mode_of(context.recipe) is CalibrationMode.SOURCE_INPUTS:
-            statistics = statistics.divided(scales[self.site.tap])
-        if self.site.residual:
+        if self.input_group.input_module in scales and mode_of(context.recipe) is CalibrationMode.SOURCE_INPUTS:
+            statistics = statistics.divided(scales[self.input_group.input_module])
+        if self.input_group.residual:
             _, rows = self.tile.spans[0]
             statistics = statistics.for_rows(rows)
         return statistics
@@ -138,12 +140,12 @@ class SolveTile(Task[SolvedTile]):
 @dataclass(frozen=True)
 class JoinTiles(Task[WrittenPart]):
     layer: int
-    site: Site
+    input_group: InputGroup
     tiles: Sequence[Stored[list[SolvedLinear]]]
 
     @property
     def stage(self) -> Stage:
-        return Stage(f"solving {self.site.tap}", self.layer, kind="solving")
+        return Stage(f"solving {self.input_group.input_module}", self.layer, kind="solving")
 
     def run(self, context: TaskContext) -> WrittenPart:
         builder = PartBuilder(context, self.layer)
@@ -153,13 +155,13 @@ class JoinTiles(Task[WrittenPart]):
             quantized = [piece.weight for piece in own if isinstance(piece.weight, Quantized)]
             floats = [piece.weight for piece in own if isinstance(piece.weight, Tensor)]
             builder.add_weight(module, Quantized.joined(quantized) if quantized else torch.cat(floats), own[0].scheme)
-        return builder.write(self.site.tap)
+        return builder.write(self.input_group.input_module)
 
 
 @dataclass(frozen=True)
 class RefitRouters(Task[WrittenPart]):
     layer: int
-    site: Site
+    input_group: InputGroup
     statistics: StripedStatistics
     scales: ChannelScales
 
@@ -171,11 +173,11 @@ class RefitRouters(Task[WrittenPart]):
         refit = METHODS[context.recipe.method].refit
         assert refit
         folded = _FoldedLayer(context, self.layer, self.scales)
-        routers = list(map(folded.tensor, self.site.routers))
+        routers = list(map(folded.tensor, self.input_group.routers))
         refitted = refit(torch.cat(routers).float()[None], self.statistics.total(context))[0]
         keys = context.plan.names.layers[self.layer].keys
         builder = PartBuilder(context, self.layer)
-        for name, router in zip(self.site.routers, refitted.split(list(map(len, routers))), strict=True):
+        for name, router in zip(self.input_group.routers, refitted.split(list(map(len, routers))), strict=True):
             builder.add_float(keys[name], router)
         return builder.write("routers")
 
@@ -186,7 +188,7 @@ class _FoldedLayer:
     def __init__(self, context: TaskContext, layer: int, scales: ChannelScales) -> None:
         self._context = context
         self._layer = layer
-        self.scales = {tap: context.store.get(stored) for tap, stored in scales.items()}
+        self.scales = {input_module: context.store.get(stored) for input_module, stored in scales.items()}
 
     def tensor(self, name: str) -> Tensor:
         tensor = self._context.weights.source_tensor(self._layer, name)

@@ -34,14 +34,14 @@ class TrainLinears(Task[WrittenPart]):
 
     def run(self, context: TaskContext) -> WrittenPart:
         index = self.layer.index
-        skeleton = context.skeleton
+        meta_model = context.meta_model
         student = context.weights.load(self.layer).layer
         teacher = context.weights.load(SourceLayer(index)).layer
-        recipes = context.recipe.treatments[index]
+        recipes = context.recipe.module_recipes[index]
         linears = [linear for linear in student.structure.linears if recipes[linear.name].trains]
 
         def loss(call: Call, wanted: Tensor, weights: list[Tensor]) -> Tensor:
-            tensors = {linear.key: weight.to(skeleton.dtype) for linear, weight in zip(linears, weights, strict=True)}
+            tensors = {linear.key: weight.to(meta_model.dtype) for linear, weight in zip(linears, weights, strict=True)}
             with installed(student.module, tensors):
                 return relative_loss(hidden_states(BatchRun(student, call).output()), wanted)
 
@@ -53,8 +53,8 @@ class TrainLinears(Task[WrittenPart]):
                 tokens += quantized.ids.numel() if losses else 0
                 if tokens > context.plan.execution.resident_tokens:
                     break
-                wanted = hidden_states(BatchRun(teacher, skeleton.call(index, *source)).output())
-                losses.append(partial(loss, skeleton.call(index, *quantized), wanted))
+                wanted = hidden_states(BatchRun(teacher, meta_model.call(index, *source)).output())
+                losses.append(partial(loss, meta_model.call(index, *quantized), wanted))
             return losses
 
         context.cache.trim(context.plan.execution.memory_budget // 2)

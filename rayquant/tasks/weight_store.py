@@ -12,9 +12,9 @@ from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.containers.safetensors import Entry, Part, read_header
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.tile_sizes import tile_sizes
-from rayquant.methods.rtn import round_plainly
+from rayquant.methods.rtn import round_to_nearest
 from rayquant.models.forward.experts import ExpertGroup
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 from rayquant.models.structure import LayerNames
 from rayquant.models.weights.loading import LoadedLayer, WeightReader, expert_entries
 from rayquant.tasks.reading import TensorReader
@@ -41,12 +41,12 @@ ModelLayer = SourceLayer | QuantizedLayer
 
 
 class WeightStore:
-    def __init__(self, assignment: Assignment, skeleton: Skeleton, reader: TensorReader) -> None:
+    def __init__(self, assignment: Assignment, meta_model: MetaModel, reader: TensorReader) -> None:
         self._plan = assignment.plan
-        self._skeleton = skeleton
+        self._meta_model = meta_model
         self._reader = reader
         self.model_dtype: torch.dtype = getattr(torch, self._plan.model_dtype)
-        self._decoder = WeightReader(skeleton, self.model_dtype)
+        self._decoder = WeightReader(meta_model, self.model_dtype)
         self._source_names = assignment.source.names
         self._quantized_names = (assignment.candidate or assignment.source).names
         self.source = replace(self._opened(assignment.source), rounds_inputs=False)
@@ -55,10 +55,10 @@ class WeightStore:
         self._overlay = lru_cache(4)(self._overlaid)
         self._header = lru_cache(_CACHED_HEADERS)(partial(read_header, assignment.work))
         # Every pass needs these, such as the final norm. The embedding and the head are read only where they are used.
-        self._held_outer: dict[str, Tensor] = {}
-        embedding = () if skeleton.reads_embedding else (skeleton.embedding_name,)
-        self._held_outer = self.source_outer(skeleton.head_name, *embedding)
-        install(skeleton.model, self._held_outer)
+        self._held_non_layer: dict[str, Tensor] = {}
+        embedding = () if meta_model.reads_embedding else (meta_model.embedding_name,)
+        self._held_non_layer = self.source_non_layer(meta_model.head_name, *embedding)
+        install(meta_model.model, self._held_non_layer)
 
     def checkpoint(self, layer: ModelLayer) -> Checkpoint:
         return self.source if isinstance(layer, SourceLayer) else self._overlay(layer.parts)
@@ -67,21 +67,21 @@ class WeightStore:
         model = self._source_names if isinstance(layer, SourceLayer) else self._quantized_names
         return model.layers[layer.index]
 
-    def source_outer(self, *without: str) -> dict[str, Tensor]:
+    def source_non_layer(self, *without: str) -> dict[str, Tensor]:
         """The source's tensors outside the layers, but for those of the modules `without`."""
-        held = {name: tensor for name, tensor in self._held_outer.items() if not _is_in(name, without)}
-        return held | self._decoder.outer(
+        held = {name: tensor for name, tensor in self._held_non_layer.items() if not _is_in(name, without)}
+        return held | self._decoder.non_layer(
             self.source, self._source_names, lambda name: name not in held and not _is_in(name, without)
         )
 
-    def quantized_outer(self, source_outer: dict[str, Tensor]) -> dict[str, Tensor]:
+    def quantized_non_layer(self, source_non_layer: dict[str, Tensor]) -> dict[str, Tensor]:
         """The quantized model's own of those tensors."""
         if self._candidate:
-            return self._decoder.outer(self._candidate, self._quantized_names, source_outer.__contains__)
-        schemes = self._plan.recipe.ends if self._plan.recipe else {}
+            return self._decoder.non_layer(self._candidate, self._quantized_names, source_non_layer.__contains__)
+        schemes = self._plan.recipe.embedding_and_head if self._plan.recipe else {}
         return {
             name: self._as_stored(tensor, schemes[name]) if name in schemes else tensor
-            for name, tensor in source_outer.items()
+            for name, tensor in source_non_layer.items()
         }
 
     def source_tensor(self, layer: int, name: str) -> Tensor:
@@ -114,7 +114,7 @@ class WeightStore:
         experts = self._plan.layers[layer.index].experts
         names = self.names(layer).experts
         assert experts and names
-        module = self._skeleton.layers[layer.index].get_submodule(experts.module)
+        module = self._meta_model.layers[layer.index].get_submodule(experts.module)
         self.expect_experts(layer, ids)
         group = self._decoder.experts(self.checkpoint(layer), names, module, ids)
         self._reader.expect_experts(layer.index, [])
@@ -131,7 +131,7 @@ class WeightStore:
 
     def _read_groups(self, layer: int) -> list[range]:
         groups = self._plan.expert_groups(layer)
-        step = tile_sizes(self._skeleton.device.type).groups_per_read
+        step = tile_sizes(self._meta_model.device.type).groups_per_read
         runs = (groups[start : start + step] for start in range(0, len(groups), step))
         return [range(run[0].start, run[-1].stop) for run in runs]
 
@@ -153,7 +153,7 @@ class WeightStore:
 
     def _as_stored(self, weight: Tensor, scheme: Scheme) -> Tensor:
         """The embedding or the head. RTN is quick, and always gives the same."""
-        runs = (round_plainly(rows, scheme).dequantize(self.model_dtype) for rows in weight.split(_ROUNDED_ROWS))
+        runs = (round_to_nearest(rows, scheme).dequantize(self.model_dtype) for rows in weight.split(_ROUNDED_ROWS))
         return torch.cat([rows.to(weight.dtype) for rows in runs])
 
 

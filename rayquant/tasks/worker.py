@@ -16,7 +16,7 @@ from rayquant.kernels.fast_path import failed_checks
 from rayquant.kernels.transfer import CopyStream
 from rayquant.models.forward.cpu_attention import use_chunked_attention
 from rayquant.models.hf.config import load_config
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.tasks.activation_store import ActivationStore, Fetch, Payload
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.device_cache import DeviceCache
@@ -58,19 +58,19 @@ class Worker:
         self._notices: set[str] = set()
         config = load_config(assignment.source.folder, assignment.config, assignment.trusted)
         reads_embedding = any(layer.reads_embedding for layer in plan.layers)
-        skeleton = Skeleton(config, getattr(torch, plan.execution.compute_dtype), backend.device, reads_embedding)
-        allow_fast_products(skeleton.dtype)
-        weights = WeightStore(assignment, skeleton, self._reader)
+        meta_model = MetaModel(config, getattr(torch, plan.execution.compute_dtype), backend.device, reads_embedding)
+        allow_fast_products(meta_model.dtype)
+        weights = WeightStore(assignment, meta_model, self._reader)
         self.context_for = partial(
             TaskContext,
             assignment=assignment,
             config=config,
             backend=backend,
-            skeleton=skeleton,
+            meta_model=meta_model,
             reader=self._reader,
             weights=weights,
             store=self._store,
-            passes=Passes(skeleton, weights, self._store, self._cache),
+            passes=Passes(meta_model, weights, self._store, self._cache),
             cache=self._cache,
             copies=self._copies,
             prefetched=self._prefetched,

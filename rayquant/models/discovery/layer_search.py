@@ -16,7 +16,7 @@ from rayquant.models.folds import fits
 from rayquant.models.forward.experts import ExpertGroup, find_experts
 from rayquant.models.forward.layer_state import hidden_states
 from rayquant.models.forward.patching import as_rows
-from rayquant.models.structure import Experts, LayerStructure, Linear, Site, Tail
+from rayquant.models.structure import Experts, InputGroup, LayerStructure, Linear, Tail
 
 # The smallest group. A narrower linear mixes a few streams, and has no size to save.
 _LEAST_COLUMNS = 16
@@ -35,17 +35,19 @@ def structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) -
         and _is_plain(probe.visits.get(name), tokens)
         and full_size.get_parameter(f"{name}.weight").shape[1] >= _LEAST_COLUMNS
     }
-    sites: list[Site] = []
-    for site in _sites_in_order(probe, quantized, full_size, experts):
-        earlier = next((other for other in reversed(sites) if _share_a_block(other, site)), None)
-        fold = find_fold(probe, site, earlier, experts, config)
-        sites.append(
+    input_groups: list[InputGroup] = []
+    for input_group in _input_groups_in_order(probe, quantized, full_size, experts):
+        earlier = next((other for other in reversed(input_groups) if _share_a_block(other, input_group)), None)
+        fold = find_fold(probe, input_group, earlier, experts, config)
+        input_groups.append(
             replace(
-                site,
-                linears=tuple(with_softmax_role(probe, linear) for linear in site.linears),
-                fold=fold if fold and fits(fold, site.columns, len(full_size.get_parameter(fold.keys[0]))) else None,
-                tail=_tail_of(probe, site),
-                residual=find_residual(probe, site),
+                input_group,
+                linears=tuple(with_softmax_role(probe, linear) for linear in input_group.linears),
+                fold=fold
+                if fold and fits(fold, input_group.columns, len(full_size.get_parameter(fold.keys[0])))
+                else None,
+                tail=_tail_of(probe, input_group),
+                residual=find_residual(probe, input_group),
             )
         )
     reusable = tuple(
@@ -58,7 +60,7 @@ def structure_of(probe: Probe, full_size: nn.Module, config: Any, tokens: int) -
             residual_gain=find_expert_gain(probe, experts),
         )
     skipped = (*(name for name in linears if name not in quantized), *other_stacks(full_size, experts))
-    return LayerStructure(tuple(sites), experts, reusable, skipped)
+    return LayerStructure(tuple(input_groups), experts, reusable, skipped)
 
 
 def all_experts(layer: nn.Module, experts: Experts) -> ExpertGroup:
@@ -78,15 +80,17 @@ def other_stacks(layer: nn.Module, experts: Experts | None) -> list[str]:
     ]
 
 
-def _sites_in_order(probe: Probe, quantized: set[str], full_size: nn.Module, experts: Experts | None) -> list[Site]:
+def _input_groups_in_order(
+    probe: Probe, quantized: set[str], full_size: nn.Module, experts: Experts | None
+) -> list[InputGroup]:
     """One for each input that a quantized linear or the experts read."""
-    sites: dict[str, Site] = {}
+    input_groups: dict[str, InputGroup] = {}
     for name, visit in probe.visits.items():
         if name in quantized or (experts and name == experts.module):
             readers = [other for other in probe.visits.values() if same_values(other.input, visit.input)]
-            if readers[0].name not in sites:
-                sites[readers[0].name] = _site_of(probe, readers, quantized, full_size, experts)
-    return [sites[name] for name in probe.visits if name in sites]
+            if readers[0].name not in input_groups:
+                input_groups[readers[0].name] = _input_group_of(probe, readers, quantized, full_size, experts)
+    return [input_groups[name] for name in probe.visits if name in input_groups]
 
 
 def _is_reusable(visit: Visit, experts: Experts | None) -> bool:
@@ -126,27 +130,27 @@ def _independent_of_experts(probe: Probe, experts: Experts | None) -> tuple[set[
     return same_input, same_output
 
 
-def _site_of(
+def _input_group_of(
     probe: Probe, readers: list[Visit], quantized: set[str], full_size: nn.Module, experts: Experts | None
-) -> Site:
+) -> InputGroup:
     names = [reader.name for reader in readers]
     linears = tuple(Linear(n, *full_size.get_parameter(f"{n}.weight").shape) for n in names if n in quantized)
     routers = tuple(key for key in probe.matrices_reading(readers[0].input) if key.rpartition(".")[0] not in quantized)
     feeds_experts = bool(experts and experts.module in names)
     columns = experts.hidden if experts and feeds_experts else linears[0].columns
-    return Site(names[0], columns, linears, routers, feeds_experts)
+    return InputGroup(names[0], columns, linears, routers, feeds_experts)
 
 
-def _share_a_block(earlier: Site, site: Site) -> bool:
-    blocks = {linear.name.rpartition(".")[0] for linear in site.linears}
+def _share_a_block(earlier: InputGroup, input_group: InputGroup) -> bool:
+    blocks = {linear.name.rpartition(".")[0] for linear in input_group.linears}
     return any(linear.name.rpartition(".")[0] in blocks for linear in earlier.linears)
 
 
-def _tail_of(probe: Probe, site: Site) -> Tail | None:
-    parent = probe.visits.get(site.tap.rpartition(".")[0])
-    if parent is None or [linear.name for linear in site.linears] != [site.tap]:
+def _tail_of(probe: Probe, input_group: InputGroup) -> Tail | None:
+    parent = probe.visits.get(input_group.input_module.rpartition(".")[0])
+    if parent is None or [linear.name for linear in input_group.linears] != [input_group.input_module]:
         return None
-    linear = probe.visits[site.tap]
+    linear = probe.visits[input_group.input_module]
     returned = parent.returned
     if hidden_states(returned) is not linear.returned:
         return None

@@ -1,4 +1,4 @@
-"""Watching and perturbing one layer of a miniature."""
+"""Watching and perturbing one layer of a tiny model."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping

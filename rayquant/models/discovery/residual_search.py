@@ -7,24 +7,24 @@ from torch import Tensor
 
 from rayquant.models.discovery.probe import Probe, agree
 from rayquant.models.forward.patching import as_rows, forwards_replaced
-from rayquant.models.structure import Experts, Residual, Site
+from rayquant.models.structure import Experts, InputGroup, Residual
 
 
-def find_residual(probe: Probe, site: Site) -> Residual | None:
-    if len(site.linears) != 1 or site.feeds_experts:
+def find_residual(probe: Probe, input_group: InputGroup) -> Residual | None:
+    if len(input_group.linears) != 1 or input_group.feeds_experts:
         return None
-    added = as_rows(probe.visits[site.linears[0].name].output)
+    added = as_rows(probe.visits[input_group.linears[0].name].output)
     order = list(probe.visits)
     # The stream can be seen where it enters one of the layer's own norms, and at the layer's output.
     children = (visit for visit in probe.visits.values() if "." not in visit.name)
     norms = [visit for visit in children if "norm" in type(visit.module).__name__.lower()]
     states = [*((visit.name, visit.input) for visit in norms), ("", as_rows(probe.output))]
-    for (tap, before), (_, after) in pairwise(states):
-        if before is None or after is None or order.index(tap) > order.index(site.tap):
+    for (input_module, before), (_, after) in pairwise(states):
+        if before is None or after is None or order.index(input_module) > order.index(input_group.input_module):
             continue
         gain = _gain(after - before, added) if before.shape == after.shape else None
         if gain:
-            return Residual(tap, gain)
+            return Residual(input_module, gain)
     return None
 
 

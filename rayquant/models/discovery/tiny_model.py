@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rayquant.errors import RayquantError
 from rayquant.models.hf.config import Config
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 
 _ROWS = 2
 _TOKENS = 23
@@ -17,42 +17,44 @@ _MOST_WEIGHTS = 1 << 29
 _LAYER_NUMBER = re.compile(r"layer_(idx|id|index|number|num)")
 
 
-class Miniature:
+class TinyModel:
     """A whole float32 model with random weights, and a record of one ordinary forward pass."""
 
     def __init__(self, config: Config) -> None:
-        self.skeleton = Skeleton(config, torch.float32, torch.device("cpu"))
+        self.meta_model = MetaModel(config, torch.float32, torch.device("cpu"))
         self._random = torch.Generator().manual_seed(0)
         self._weights_left = _MOST_WEIGHTS
         self._fill_with_weights()
-        self.ids = torch.randint(3, self.skeleton.text_config.vocab_size, (_ROWS, _TOKENS), generator=self._random)
+        self.ids = torch.randint(3, self.meta_model.text_config.vocab_size, (_ROWS, _TOKENS), generator=self._random)
         self.returned: list[Any] = []
         """By each layer."""
         self._ran: list[nn.Module] = []
         self.logits = self._recorded_pass()
 
     def _fill_with_weights(self) -> None:
-        skeleton = self.skeleton
-        blanks = skeleton.model.state_dict()
-        install(skeleton.model, {name: self._random_like(name, blanks[name]) for name in skeleton.outer_names()})
+        meta_model = self.meta_model
+        blanks = meta_model.model.state_dict()
+        install(
+            meta_model.model, {name: self._random_like(name, blanks[name]) for name in meta_model.non_layer_names()}
+        )
         # The layers share their weights, so that depth takes no memory.
         weights: dict[object, Tensor] = {}
-        for index in range(len(skeleton.layers)):
-            layer = skeleton.blank_layer(index)
-            skeleton.layers[index] = layer
+        for index in range(len(meta_model.layers)):
+            layer = meta_model.blank_layer(index)
+            meta_model.layers[index] = layer
             for name, blank in layer.state_dict().items():
                 if (name, blank.shape) not in weights:
                     weights[name, blank.shape] = self._random_like(name, blank)
                 install(layer, {name: weights[name, blank.shape]})
 
     def _recorded_pass(self) -> Tensor:
-        hooks = [layer.register_forward_hook(self._record) for layer in self.skeleton.layers]
-        logits: Tensor = self.skeleton.model(input_ids=self.ids, use_cache=False).logits
+        hooks = [layer.register_forward_hook(self._record) for layer in self.meta_model.layers]
+        logits: Tensor = self.meta_model.model(input_ids=self.ids, use_cache=False).logits
         for hook in hooks:
             hook.remove()
         if not logits.isfinite().all():
             raise RayquantError("the logits are not finite")
-        if self._ran != list(self.skeleton.layers):
+        if self._ran != list(self.meta_model.layers):
             raise RayquantError("text does not pass through each layer exactly once")
         return logits
 

@@ -24,41 +24,53 @@ class Layer(NamedTuple):
 class BatchRun:
     """Runs a layer on one batch, and reuses what earlier passes finished.
 
-    A site's weights may be replaced between passes until a pass has gone beyond that site. Every result is then what
-    a single fresh pass would give, bit for bit, so a run can be dropped at any time.
+    An input group's weights may be replaced between passes until a pass has gone beyond it. Every result is then
+    what a single fresh pass would give, bit for bit, so a run can be dropped at any time.
     """
 
     def __init__(self, layer: Layer, call: Call) -> None:
         self.layer, self.call = layer, call
         structure = layer.structure
-        self._taps = {site.tap for site in structure.sites}
-        self._taps |= {site.residual.tap for site in structure.sites if site.residual}
+        self._input_modules = {input_group.input_module for input_group in structure.input_groups}
+        self._input_modules |= {
+            input_group.residual.input_module for input_group in structure.input_groups if input_group.residual
+        }
         if structure.experts:
-            self._taps.add(structure.experts.module)
-        self._tails = {site.tail.module: site for site in structure.sites if site.tail}
+            self._input_modules.add(structure.experts.module)
+        self._tails = {
+            input_group.tail.module: input_group for input_group in structure.input_groups if input_group.tail
+        }
         self._inputs: dict[str, tuple[Any, ...]] = {}
         self._outputs: dict[str, Any] = {}
 
-    def arguments_of(self, tap: str) -> tuple[Any, ...]:
-        if tap not in self._inputs:
-            self._forward(tap, None)
-        return self._inputs[tap]
+    def arguments_of(self, input_module: str) -> tuple[Any, ...]:
+        if input_module not in self._inputs:
+            self._forward(input_module, None)
+        return self._inputs[input_module]
 
     def output(self, expert_sum: Tensor | None = None) -> Any:
         """The state behind the layer if its routed experts give `expert_sum`, or zero."""
         return self._forward(None, expert_sum)
 
     def drop_inputs(self) -> None:
-        """Drop the sites' inputs, and keep all that the layer's output needs."""
+        """Drop the input groups' inputs, and keep all that the layer's output needs."""
         experts = self.layer.structure.experts
-        self._inputs = {tap: value for tap, value in self._inputs.items() if experts and tap == experts.module}
+        self._inputs = {
+            input_module: value
+            for input_module, value in self._inputs.items()
+            if experts and input_module == experts.module
+        }
 
     def make_lean(self, needs_attention_inputs: bool) -> None:
         """Keep only attention's output or its last linear's input, which cost the most to make again for their size."""
         attention = self.layer.structure.token_mixer or ""
-        last_site = self._tails.get(attention)
-        if last_site and last_site.tap in self._inputs and (needs_attention_inputs or attention not in self._outputs):
-            self._inputs = {last_site.tap: self._inputs[last_site.tap]}
+        last_input_group = self._tails.get(attention)
+        if (
+            last_input_group
+            and last_input_group.input_module in self._inputs
+            and (needs_attention_inputs or attention not in self._outputs)
+        ):
+            self._inputs = {last_input_group.input_module: self._inputs[last_input_group.input_module]}
             self._outputs = {}
         else:
             self._inputs = {}
@@ -70,7 +82,7 @@ class BatchRun:
     def _forward(self, stop: str | None, expert_sum: Tensor | None) -> Any:
         module, structure = self.layer
         replacements = {}
-        for name in {*self._taps, *structure.reusable}:
+        for name in {*self._input_modules, *structure.reusable}:
             submodule = module.get_submodule(name)
             forward = submodule.forward
             if structure.experts and name == structure.experts.module:
@@ -84,18 +96,20 @@ class BatchRun:
         holds_stop = stop is not None and f"{stop}.".startswith(f"{name}.")
         if name in self._outputs and not holds_stop:
             return self._outputs[name]
-        if name in self._taps:
+        if name in self._input_modules:
             self._inputs[name] = (*args, *kwargs.values())
         if name == stop:
             # A block that only returns this linear's output is not entered again.
-            for block in (block for block, site in self._tails.items() if site.tap == name):
+            for block in (block for block, input_group in self._tails.items() if input_group.input_module == name):
                 self._forget_inside(block)
             raise StopForward
-        site = self._tails.get(name)
-        if site and site.tail and site.tap in self._inputs and not holds_stop:
-            output = self.layer.module.get_submodule(site.tap)(self._inputs[site.tap][0])
-            if site.tail.tuple_length:
-                output = (output, *[None] * (site.tail.tuple_length - 1))
+        input_group = self._tails.get(name)
+        if input_group and input_group.tail and input_group.input_module in self._inputs and not holds_stop:
+            output = self.layer.module.get_submodule(input_group.input_module)(
+                self._inputs[input_group.input_module][0]
+            )
+            if input_group.tail.tuple_length:
+                output = (output, *[None] * (input_group.tail.tuple_length - 1))
         else:
             output = forward(*args, **kwargs)
         if name in self.layer.structure.reusable:
@@ -119,8 +133,8 @@ class ShardRun:
         self._is_lean = False
         self._needs_attention_inputs = False
 
-    def input_of(self, tap: str) -> Tensor:
-        return joined([as_rows(run.arguments_of(tap)[0]) for run in self._runs])
+    def input_of(self, input_module: str) -> Tensor:
+        return joined([as_rows(run.arguments_of(input_module)[0]) for run in self._runs])
 
     def expert_call(self) -> ExpertCall:
         """Callers share one, so that the batches' inputs are not joined again while it is in use."""

@@ -8,16 +8,16 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from rayquant.errors import RayquantError
 from rayquant.models.hf.config import Config
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.models.structure import LayerStructure
 
 
-def needs_float_weights(skeleton: Skeleton, structures: Sequence[LayerStructure]) -> bool:
+def needs_float_weights(meta_model: MetaModel, structures: Sequence[LayerStructure]) -> bool:
     """The loader runs the family's initialisation on every module, and some reach for a packed linear's `weight`."""
-    models = (one for one in skeleton.model.modules() if isinstance(one, PreTrainedModel))
-    *_, owner = (one for one in models if skeleton.layers in one.modules())
+    models = (one for one in meta_model.model.modules() if isinstance(one, PreTrainedModel))
+    *_, owner = (one for one in models if meta_model.layers in one.modules())
     for structure, index in {structure: index for index, structure in enumerate(structures)}.items():
-        layer = skeleton.blank_layer(index)
+        layer = meta_model.blank_layer(index)
         for linear in structure.linears:
             del layer.get_submodule(linear.name).weight
         try:

@@ -20,7 +20,7 @@ from rayquant.models.hf.tables import bridge_tables
 StandIns = Mapping[nn.Module, Callable[..., Any]]
 
 
-class Skeleton:
+class MetaModel:
     def __init__(self, config: Config, dtype: torch.dtype, device: torch.device, reads_embedding: bool = False) -> None:
         """With `reads_embedding` its weights must be installed, for a family whose later layers are given it too."""
         self.dtype = dtype
@@ -41,7 +41,7 @@ class Skeleton:
         self._towers = towers_of(self.model, self.layers_name)
         make_buffers(self.model, self._towers, device)
 
-    def outer_names(self, whole: bool = False) -> list[str]:
+    def non_layer_names(self, whole: bool = False) -> list[str]:
         """The tensors outside the layers: of the `whole` model, or those that text passes through."""
         elsewhere = (f"{self.layers_name}.", *(() if whole else self._towers))
         return [name for name in self.model.state_dict() if not f"{name}.".startswith(elsewhere)]
@@ -50,7 +50,7 @@ class Skeleton:
         make_buffers(self.model, (), self.device)
 
     def blank_layer(self, index: int) -> nn.Module:
-        """A copy of a layer for weights to be put in, while the skeleton's own stays empty."""
+        """A copy of a layer for weights to be put in, while the meta model's own stays empty."""
         shared = {id(config): config for config in (self.model.config, self.text_config)}
         layer: nn.Module = copy.deepcopy(self.layers[index], shared)
         return layer

@@ -1,4 +1,4 @@
-"""Matching a checkpoint's keys to the skeleton's tensors, from headers alone."""
+"""Matching a checkpoint's keys to the meta model's tensors, from headers alone."""
 
 import copy
 import re
@@ -22,7 +22,7 @@ from rayquant.errors import RayquantError, first_line
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.models.folds import touched_keys
 from rayquant.models.hf.family_shims import InputMajorLinear, Llama4Experts
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.models.structure import ExpertNames, Experts, LayerNames, LayerStructure, ModelNames
 
 _EXPERT_KEY = re.compile(r"(?P<prefix>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>\w+)\.(weight|bias)")
@@ -36,13 +36,13 @@ class MissingTensor(RayquantError):
         self.name = name
 
 
-class Namer:
+class KeyMapper:
     """Turns keys on disk into names in memory, by transformers' own rules for the family."""
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        self.skeleton = skeleton
-        self.tensors = skeleton.model.state_dict()
-        transforms = get_model_conversion_mapping(skeleton.model)
+    def __init__(self, meta_model: MetaModel) -> None:
+        self.meta_model = meta_model
+        self.tensors = meta_model.model.state_dict()
+        transforms = get_model_conversion_mapping(meta_model.model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
@@ -53,7 +53,7 @@ class Namer:
 
     def stock_loader_stacks(self, names: ExpertNames) -> bool:
         """Whether transformers can load this family's experts from one linear each."""
-        if any(isinstance(module, Llama4Experts) for module in self.skeleton.layers.modules()):
+        if any(isinstance(module, Llama4Experts) for module in self.meta_model.layers.modules()):
             return True  # it swaps them for a list of linears
         return self.name_of(f"{names.module(0, names.projections[-1])}.weight")[0] in self.tensors
 
@@ -63,18 +63,18 @@ class Namer:
         converter = copy.deepcopy(self._converter(keys[0], pattern))
         for key in keys:
             converter.add_tensor(name, key, self._renamed(key)[1], partial(read, key))
-        results = converter.convert(name, model=self.skeleton.model, config=self.skeleton.model.config)
+        results = converter.convert(name, model=self.meta_model.model, config=self.meta_model.model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
 
     def match(self, checkpoint: Checkpoint, structures: Sequence[LayerStructure], whole: bool = False) -> ModelNames:
         """Find every tensor that text passes through, or those of the `whole` model, and check its shape."""
         keys = _KeyIndex(self, checkpoint)
         layers = tuple(
-            _layer_names(layer, f"{self.skeleton.layers_name}.{index}.", structure.experts, keys)
-            for index, (layer, structure) in enumerate(zip(self.skeleton.layers, structures, strict=True))
+            _layer_names(layer, f"{self.meta_model.layers_name}.{index}.", structure.experts, keys)
+            for index, (layer, structure) in enumerate(zip(self.meta_model.layers, structures, strict=True))
         )
-        outer = self.skeleton.outer_names(whole)
-        return ModelNames({name: keys.key_of(name) for name in outer}, layers, keys.converted(outer))
+        non_layer = self.meta_model.non_layer_names(whole)
+        return ModelNames({name: keys.key_of(name) for name in non_layer}, layers, keys.converted(non_layer))
 
     def converts_as_weight(self, key: str) -> bool:
         """Whether a quantizer in transformers takes this key for a packed weight, because of how it is converted."""
@@ -87,7 +87,7 @@ class Namer:
         return all(isinstance(one, Transpose) and {one.dim0 % 3, one.dim1 % 3} == {1, 2} for one in operations)
 
     def _renamed(self, key: str) -> tuple[str, str | None]:
-        prefix = self.skeleton.model.base_model_prefix
+        prefix = self.meta_model.model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.tensors)
         return (key, None) if name not in self.tensors and key in self.tensors else (name, pattern)
 
@@ -99,8 +99,8 @@ class Namer:
 class _KeyIndex:
     """The keys of one checkpoint, by the names that they are loaded into."""
 
-    def __init__(self, namer: Namer, checkpoint: Checkpoint) -> None:
-        self.namer = namer
+    def __init__(self, key_mapper: KeyMapper, checkpoint: Checkpoint) -> None:
+        self.key_mapper = key_mapper
         self.checkpoint = checkpoint
         self.expert_prefixes: dict[str, str] = {}
         self._keys: dict[str, str] = {}
@@ -110,23 +110,23 @@ class _KeyIndex:
             match = _EXPERT_KEY.fullmatch(key)
             if match and match["expert"] != "0":
                 continue
-            name, as_is = namer.name_of(key)
+            name, as_is = key_mapper.name_of(key)
             if match:
                 self.expert_prefixes[name.partition(".experts.")[0] + ".experts"] = match["prefix"]
             elif as_is:
                 self._keys[name] = key
-            elif name in namer.tensors:
+            elif name in key_mapper.tensors:
                 groups.setdefault(name, []).append(key)
         for keys in groups.values():
             self._convert(tuple(sorted(keys, key=dot_natural_key)))
-        for pair in namer.skeleton.model.all_tied_weights_keys.items():
+        for pair in key_mapper.meta_model.model.all_tied_weights_keys.items():
             for name, tied_name in (pair, pair[::-1]):
                 if name not in self._keys and tied_name in self._keys:
                     self._keys[name] = self._keys[tied_name]
 
     def key_of(self, name: str, is_input_major: bool = False) -> str:
         """Of a tensor that is converted, the first."""
-        shape = tuple(self.namer.tensors[name].shape)
+        shape = tuple(self.key_mapper.tensors[name].shape)
         if name in self._converted:
             keys, blank = self._converted[name]
             _check_same_shape(keys[0], tuple(blank.shape), shape)
@@ -146,18 +146,18 @@ class _KeyIndex:
         if stack not in self._converted:
             return False
         keys = self._converted[stack][0]
-        if len(keys) > 1 or not self.namer.only_transposes(keys[0]):
+        if len(keys) > 1 or not self.key_mapper.only_transposes(keys[0]):
             raise RayquantError(f"The experts in {keys[0]} are stored in a form that is not read.")
         # Shapes do not tell for a square matrix, but the converter hands back what it leaves alone.
         blank = self._blank(keys[0])
-        return self.namer.converted(keys, lambda _: blank)[stack] is not blank
+        return self.key_mapper.converted(keys, lambda _: blank)[stack] is not blank
 
     def _blank(self, key: str) -> Tensor:
         return torch.empty(self.checkpoint.weights[key].shape, device="meta")
 
     def _convert(self, keys: tuple[str, ...]) -> None:
         try:
-            blanks = self.namer.converted(keys, self._blank)
+            blanks = self.key_mapper.converted(keys, self._blank)
         # A converter can raise anything when a piece is missing or has another shape.
         except Exception as error:
             raise RayquantError(f"{keys[0]} cannot be converted as transformers would ({first_line(error)}).") from None
@@ -166,19 +166,19 @@ class _KeyIndex:
 
 def without_converted(structure: LayerStructure, names: LayerNames) -> LayerStructure:
     """A tensor that a loader converts keeps its bytes, so it is neither rounded nor touched by a fold."""
-    sites = []
+    input_groups = []
     skipped = list(structure.skipped)
-    for site in structure.sites:
-        skipped += [linear.name for linear in site.linears if linear.key in names.converted]
+    for input_group in structure.input_groups:
+        skipped += [linear.name for linear in input_group.linears if linear.key in names.converted]
         own = replace(
-            site,
-            linears=tuple(linear for linear in site.linears if linear.key not in names.converted),
-            routers=tuple(key for key in site.routers if key not in names.converted),
-            fold=None if names.converted.keys() & touched_keys(site) else site.fold,
+            input_group,
+            linears=tuple(linear for linear in input_group.linears if linear.key not in names.converted),
+            routers=tuple(key for key in input_group.routers if key not in names.converted),
+            fold=None if names.converted.keys() & touched_keys(input_group) else input_group.fold,
         )
         if own.linears or own.feeds_experts:
-            sites.append(own)
-    return replace(structure, sites=tuple(sites), skipped=tuple(skipped))
+            input_groups.append(own)
+    return replace(structure, input_groups=tuple(input_groups), skipped=tuple(skipped))
 
 
 def projection_shapes(experts: Experts) -> list[tuple[int, int]]:

@@ -12,53 +12,55 @@ from rayquant.formats.containers.safetensors import Entry
 from rayquant.models.forward.experts import ExpertGroup
 from rayquant.models.forward.partial import Layer
 from rayquant.models.forward.patching import round_inputs
-from rayquant.models.hf.meta_model import Skeleton, install
+from rayquant.models.hf.meta_model import MetaModel, install
 from rayquant.models.hf.tables import device_for
 from rayquant.models.structure import ExpertNames, LayerNames, LayerStructure, ModelNames
-from rayquant.models.weights.key_mapping import Namer
+from rayquant.models.weights.key_mapping import KeyMapper
 
 _PACKED_DTYPES = ("I32", "I16", "I8", "U8", "F8_E4M3")
 
 
 class WeightReader:
-    """Gives tensors the values that a stock loader would, in the dtype that the skeleton computes in."""
+    """Gives tensors the values that a stock loader would, in the dtype that the meta model computes in."""
 
-    def __init__(self, skeleton: Skeleton, model_dtype: torch.dtype) -> None:
-        self.skeleton, self.model_dtype = skeleton, model_dtype
+    def __init__(self, meta_model: MetaModel, model_dtype: torch.dtype) -> None:
+        self.meta_model, self.model_dtype = meta_model, model_dtype
 
     def read(self, checkpoint: Checkpoint, key: str) -> Tensor:
-        return checkpoint.read(key, self.skeleton.device, self.model_dtype).to(self.skeleton.dtype)
+        return checkpoint.read(key, self.meta_model.device, self.model_dtype).to(self.meta_model.dtype)
 
     def tensor(self, checkpoint: Checkpoint, names: LayerNames, name: str, layer: int | None) -> Tensor:
         """Any tensor of a layer, or of the model with no `layer`. A family may keep some in float32."""
-        whole = name if layer is None else f"{self.skeleton.layers_name}.{layer}.{name}"
-        owner = self.skeleton.model.get_submodule(whole.rpartition(".")[0])
-        blank, device = attrgetter(whole)(self.skeleton.model), device_for(owner, self.skeleton.device)
+        whole = name if layer is None else f"{self.meta_model.layers_name}.{layer}.{name}"
+        owner = self.meta_model.model.get_submodule(whole.rpartition(".")[0])
+        blank, device = attrgetter(whole)(self.meta_model.model), device_for(owner, self.meta_model.device)
 
         def read(key: str) -> Tensor:
             exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
             return checkpoint.read(key, device, torch.float32 if exact else self.model_dtype).to(blank.dtype)
 
         if name in names.converted:
-            return self._namer.converted(names.converted[name], read)[whole]
+            return self._key_mapper.converted(names.converted[name], read)[whole]
         key = names.keys[name]
         is_turned = key in names.input_major and checkpoint.weights[key].encoding == "plain"
         return read(key).T.contiguous() if is_turned else read(key)
 
     def experts(self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]) -> ExpertGroup:
         def read(parts: Sequence[tuple[str, int | None]]) -> list[Tensor]:
-            return checkpoint.read_all(parts, self.skeleton.device, self.model_dtype)
+            return checkpoint.read_all(parts, self.meta_model.device, self.model_dtype)
 
         def slices(name: str) -> Tensor:
             matrices = read([(names.stacks[name], expert) for expert in ids])
-            return torch.stack([one.T if name in names.transposed else one for one in matrices]).to(self.skeleton.dtype)
+            return torch.stack([one.T if name in names.transposed else one for one in matrices]).to(
+                self.meta_model.dtype
+            )
 
         if _is_stacked(checkpoint, names, ids):
             return ExpertGroup.from_stacks(module, ids, slices)
 
         def stack(projections: Sequence[str], leaf: str) -> Tensor:
             keys = [f"{names.module(expert, projection)}.{leaf}" for expert in ids for projection in projections]
-            return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.skeleton.dtype)
+            return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.meta_model.dtype)
 
         first, down = names.projections[:-1], names.projections[-1:]
         gate_up_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
@@ -73,16 +75,16 @@ class WeightReader:
         projections = names.projections[0], names.projections[-1]
         keys = (f"{names.module(expert, projection)}.weight" for expert in ids for projection in projections)
         scales = [checkpoint.input_global_scale(key, torch.device("cpu")) for key in keys]
-        return torch.cat(scales).view(-1, 2).to(self.skeleton.device, non_blocking=True)
+        return torch.cat(scales).view(-1, 2).to(self.meta_model.device, non_blocking=True)
 
-    def outer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    def non_layer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Some of the tensors outside the layers."""
-        outside = LayerNames(names.outer, None, names.converted)
-        return {name: self.tensor(checkpoint, outside, name, None) for name in filter(wanted, names.outer)}
+        outside = LayerNames(names.non_layer, None, names.converted)
+        return {name: self.tensor(checkpoint, outside, name, None) for name in filter(wanted, names.non_layer)}
 
     @cached_property
-    def _namer(self) -> Namer:
-        return Namer(self.skeleton)
+    def _key_mapper(self) -> KeyMapper:
+        return KeyMapper(self.meta_model)
 
 
 def expert_entries(checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> list[Entry]:
@@ -103,7 +105,7 @@ class LoadedLayer:
 
     def __init__(self, reader: WeightReader, index: int, structure: LayerStructure) -> None:
         self.reader, self.index = reader, index
-        self.layer = Layer(reader.skeleton.blank_layer(index), structure)
+        self.layer = Layer(reader.meta_model.blank_layer(index), structure)
         self._origins: dict[str, Entry] = {}
 
     def follow(self, checkpoint: Checkpoint, names: LayerNames, source: Checkpoint) -> bool:
@@ -113,7 +115,7 @@ class LoadedLayer:
             if (before := self._origins.get(name)) != (origin := checkpoint.weights[key].values):
                 install(self.layer.module, {name: self.reader.tensor(checkpoint, names, name, self.index)})
                 self._origins[name] = origin
-                if rounding := checkpoint.input_rounding(key, self.reader.skeleton.device):
+                if rounding := checkpoint.input_rounding(key, self.reader.meta_model.device):
                     round_inputs(self.layer.module.get_submodule(name.rpartition(".")[0]), rounding)
                 was_packed = before is not None and before.dtype in _PACKED_DTYPES
                 revised |= was_packed and before != source.weights[key].values

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from rayquant.errors import RayquantError
-from rayquant.models.weights.key_mapping import Namer
+from rayquant.models.weights.key_mapping import KeyMapper
 
 
 def stack_member(module: Any, name: str, read: Callable[[int, str], Tensor]) -> Tensor:
@@ -20,13 +20,13 @@ def stack_member(module: Any, name: str, read: Callable[[int, str], Tensor]) -> 
     return member.T if module.is_transposed and leaf == "weight" else member
 
 
-def stack_on_disk(namer: Namer, key: str) -> str:
+def stack_on_disk(key_mapper: KeyMapper, key: str) -> str:
     """The name that the family's releases give a stack, which is also the one that the engines look for."""
-    transforms = get_model_conversion_mapping(namer.skeleton.model, add_legacy=False)
+    transforms = get_model_conversion_mapping(key_mapper.meta_model.model, add_legacy=False)
     renamings = (one for one in transforms if isinstance(one, WeightRenaming) and "experts" in one.target_patterns[0])
     key = rename_source_key(key, [one.reverse_transform() for one in renamings], [])[0]
-    name, as_is = namer.name_of(key)
-    blank = namer.tensors.get(name)
-    if blank is None or not (as_is or namer.converted([key], lambda _: blank)[name] is blank):
+    name, as_is = key_mapper.name_of(key)
+    blank = key_mapper.tensors.get(name)
+    if blank is None or not (as_is or key_mapper.converted([key], lambda _: blank)[name] is blank):
         raise RayquantError(f"The experts cannot be stacked again as {key} in a form that transformers reads.")
     return key

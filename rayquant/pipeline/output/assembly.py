@@ -55,7 +55,7 @@ class Assembler:
         return self.writer.finish(self._adapter)
 
     def _layers_needed(self, modules: Sequence[str]) -> set[int | None]:
-        layers = set(map(self.output_spec.facts.layer_of, modules))
+        layers = set(map(self.output_spec.model_info.layer_of, modules))
         return layers if None in self.output_spec.tensors.conversions else layers - {None}
 
     def _add(self, entries: Mapping[str, Entry]) -> None:

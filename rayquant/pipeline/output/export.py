@@ -37,17 +37,19 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
     _check_folder(folder)
     if not source.quantization:
         raise RayquantError(f"{source.folder} is not quantized, so there is nothing to convert.")
-    source, facts = named_for(settings.format, source)
+    source, model_info = named_for(settings.format, source)
     reader = RangeReader((entry.byte_range for entry in source.entries.values()), _KEPT_REMOTE_BYTES)
-    facts = replace(facts, checkpoint=replace(facts.checkpoint, fetch=partial(read_bytes, reader=reader)))
+    model_info = replace(
+        model_info, checkpoint=replace(model_info.checkpoint, fetch=partial(read_bytes, reader=reader))
+    )
     output = None
     quantization = None
     cautions = list(source.cautions())
     adapter_entries = {}
     if settings.format == "dense":
-        tensors = dense_tensors(facts, reader)
+        tensors = dense_tensors(model_info, reader)
     else:
-        repacking = Repacking(facts, settings.format, settings.engine)
+        repacking = Repacking(model_info, settings.format, settings.engine)
         tensors = repacking.tensors(reader)
         output = repacking.output_spec.for_engines
         quantization = repacking.output_spec.quantization_config

@@ -17,7 +17,7 @@ from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.output import expert_fusion
 from rayquant.pipeline.output.export_dense import decoded_tensor
 from rayquant.pipeline.output.weight_files import LazyTensor, as_bytes, copied
-from rayquant.pipeline.planning.model_info import ModelFacts, module_of
+from rayquant.pipeline.planning.model_info import ModelInfo, module_of
 from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.planning.table_from_checkpoint import table_from_checkpoint
 from rayquant.settings import Settings, parse
@@ -30,17 +30,17 @@ _READERS = 8
 class Repacking:
     """Making one reads every scale and zero point but no code, so that a refusal comes before anything is written."""
 
-    def __init__(self, facts: ModelFacts, name: str, engines: Sequence[str] = ()) -> None:
-        self.checkpoint = facts.checkpoint
+    def __init__(self, model_info: ModelInfo, name: str, engines: Sequence[str] = ()) -> None:
+        self.checkpoint = model_info.checkpoint
         self.name = name
         self.format = FORMATS[name]
-        self.scale_dtype = self.format.scale_dtype(facts.dtype)
+        self.scale_dtype = self.format.scale_dtype(model_info.dtype)
         modules = _packed_modules(self.checkpoint)
         with ThreadPoolExecutor(_READERS) as threads:
             stored = dict(zip(modules, threads.map(self._stored, modules), strict=True))
         self.schemes = self._with_symmetry(stored)
         settings = parse(Settings, {"format": name, "engine": engines})
-        self.output_spec = OutputSpec(table_from_checkpoint(settings, facts, self.schemes))
+        self.output_spec = OutputSpec(table_from_checkpoint(settings, model_info, self.schemes))
         check_targets(engines, self.output_spec.for_engines)
         self._latest = threading.local()
 
@@ -51,7 +51,7 @@ class Repacking:
         blanks = cache(partial(blank_tensors, self.format))
         for module, scheme in self.schemes.items():
             if module in table.kept:
-                tensors[f"{module}.weight"] = decoded_tensor(table.facts, f"{module}.weight")
+                tensors[f"{module}.weight"] = decoded_tensor(table.model_info, f"{module}.weight")
                 continue
             linear = table.candidates[module]
             for leaf, blank in blanks(linear.rows, linear.columns, scheme).items():

@@ -5,7 +5,7 @@ import re
 from rayquant.formats.declaration import Declaration
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.planning.engine_names import spellings
-from rayquant.pipeline.planning.model_info import End, module_of
+from rayquant.pipeline.planning.model_info import EmbeddingOrHead, module_of
 from rayquant.pipeline.planning.module_table import ModuleTable
 from rayquant.pipeline.planning.output_tensors import OutputTensors
 
@@ -16,16 +16,16 @@ def declaration_of(tensors: OutputTensors) -> Declaration:
     table = tensors.modules
     linears: dict[str, Scheme] = {}
     experts: dict[str, Scheme] = {}
-    for module, treatment in table.quantized.items():
+    for module, module_recipe in table.quantized.items():
         if prefix := table.candidates[module].experts:
-            experts[prefix] = treatment.scheme
+            experts[prefix] = module_recipe.scheme
         else:
-            linears |= dict.fromkeys(_names(table, module), treatment.scheme)
+            linears |= dict.fromkeys(_names(table, module), module_recipe.scheme)
 
-    def if_quantized(end: End) -> list[str]:
-        return _names(table, end.module) if end in table.end_schemes else []
+    def if_quantized(matrix: EmbeddingOrHead) -> list[str]:
+        return _names(table, matrix.module) if matrix in table.embedding_and_head_schemes else []
 
-    embedding, head = table.facts.ends
+    embedding, head = table.model_info.embedding_and_head
     trees = _float_trees(table)
     return Declaration(
         table.scheme,
@@ -41,39 +41,41 @@ def declaration_of(tensors: OutputTensors) -> Declaration:
 
 
 def _names(table: ModuleTable, module: str) -> list[str]:
-    return spellings(table.facts, module, taken=table.rows)
+    return spellings(table.model_info, module, taken=table.rows)
 
 
 def _float_trees(table: ModuleTable) -> set[str]:
     """A layer's experts, or an extra layer, with nothing quantized in it."""
     experts = {table.candidates[module].experts for module in table.kept} - {""}
-    extra_layers = table.facts.extra_layers
+    extra_layers = table.model_info.extra_layers
     quantized_roots = {extra_layers.get(module) for module in table.quantized}
-    return experts | (table.facts.extra_roots - quantized_roots)
+    return experts | (table.model_info.extra_roots - quantized_roots)
 
 
 def _tree_names(table: ModuleTable, tree: str) -> list[str]:
-    if tree not in table.facts.extra_roots:
+    if tree not in table.model_info.extra_roots:
         return _names(table, tree)
     draft = table.family.draft_layer
-    is_own_name = draft and table.facts.layer_of(draft) is None
+    is_own_name = draft and table.model_info.layer_of(draft) is None
     return [tree, draft] if is_own_name else [tree]
 
 
 def _float_linears(tensors: OutputTensors, trees: set[str]) -> set[str]:
     """Every module outside those trees that a loader could take for a linear, and that stays float."""
     table = tensors.modules
-    facts = table.facts
-    skeleton = facts.namer.skeleton
-    embedding = f"{skeleton.embedding_name}.weight"
-    names = {skeleton.head_name, *facts.unsolved_linears} - {module_of(end.name) for end in table.end_schemes}
+    model_info = table.model_info
+    meta_model = model_info.key_mapper.meta_model
+    embedding = f"{meta_model.embedding_name}.weight"
+    names = {meta_model.head_name, *model_info.unsolved_linears} - {
+        module_of(matrix.name) for matrix in table.embedding_and_head_schemes
+    }
     for key in (*tensors.passed, *tensors.decoded):
         module = module_of(key)
         is_matrix = key.endswith(".weight") and len(tensors.weights[key].shape) == 2
-        if not is_matrix or key in (embedding, facts.names.outer[embedding]) or module in tensors.fp8_blocks:
+        if not is_matrix or key in (embedding, model_info.names.non_layer[embedding]) or module in tensors.fp8_blocks:
             continue
         routed = _ROUTED_EXPERT.fullmatch(module)
-        is_in_tree = (routed and routed["experts"] in trees) or facts.extra_layers.get(module) in trees
+        is_in_tree = (routed and routed["experts"] in trees) or model_info.extra_layers.get(module) in trees
         if not is_in_tree:
             names.update(_names(table, module))
     return names

@@ -17,19 +17,19 @@ _WHOLE_ON_EACH_RANK = ("q_a_proj", "kv_a_proj_with_mqa")
 
 def engine_view(tensors: OutputTensors, declaration: Declaration) -> Output:
     table = tensors.modules
-    facts = table.facts
-    skeleton = facts.namer.skeleton
+    model_info = table.model_info
+    meta_model = model_info.key_mapper.meta_model
     keeps_a_linear = any(table.candidates[module].layer is not None for module in table.kept)
     output = Output(
         table.settings.format,
         declaration,
-        family=skeleton.text_config.model_type,
-        model_type=facts.model_type,
+        family=meta_model.text_config.model_type,
+        model_type=model_info.model_type,
         linears=_kinds_by_storage(tensors),
-        conv1d=any(names.input_major for names in facts.names.layers),
-        converts_floats=any(map(facts.namer.converts_as_weight, tensors.passed)),
-        initialises_from_weights=needs_float_weights(skeleton, table.layers),
-        float_linears=keeps_a_linear or any(layer.skipped for layer in facts.layers),
+        conv1d=any(names.input_major for names in model_info.names.layers),
+        converts_floats=any(map(model_info.key_mapper.converts_as_weight, tensors.passed)),
+        initialises_from_weights=needs_float_weights(meta_model, table.layers),
+        float_linears=keeps_a_linear or any(layer.skipped for layer in model_info.layers),
         has_adapter=table.has_adapter,
         shapes=_served_shapes(table, lambda scheme: scheme.is_integer or scheme.bits == 4),
         block_shapes=_served_shapes(table, lambda scheme: scheme.grid == "fp8-block"),
@@ -40,7 +40,7 @@ def engine_view(tensors: OutputTensors, declaration: Declaration) -> Output:
 
 def _with_experts(output: Output, tensors: OutputTensors) -> Output:
     table = tensors.modules
-    by_layer = {layer: names.experts for layer, names in enumerate(table.facts.names.layers) if names.experts}
+    by_layer = {layer: names.experts for layer, names in enumerate(table.model_info.names.layers) if names.experts}
     if not by_layer:
         return output
     first = by_layer[min(by_layer)]
@@ -53,7 +53,7 @@ def _with_experts(output: Output, tensors: OutputTensors) -> Output:
         output,
         float_experts=not all(map(table.quantizes_experts, by_layer)),
         single_float_experts=table.settings.starved_experts == "float",
-        experts_load_singly=table.facts.namer.stock_loader_stacks(first),
+        experts_load_singly=table.model_info.key_mapper.stock_loader_stacks(first),
         expert_names=first.projections,
         expert_biases="down_proj_bias" in first.stacks or bias in tensors.weights,
         has_fused_experts=table.family.has_fused_experts and can_be_fused,
@@ -65,11 +65,11 @@ def _kinds_by_storage(tensors: OutputTensors) -> dict[str, set[str]]:
     table = tensors.modules
     kinds: dict[str, set[str]] = {}
     for module in table.rows:
-        if treatment := table.quantized.get(module):
-            storage = _storage_name(treatment.scheme)
+        if module_recipe := table.quantized.get(module):
+            storage = _storage_name(module_recipe.scheme)
         else:
             storage = "FP8 blocks" if module in tensors.fp8_blocks else "float"
-        prefix = "draft " if module in table.facts.extra_layers else ""
+        prefix = "draft " if module in table.model_info.extra_layers else ""
         kinds.setdefault(storage, set()).add(prefix + within_layer(module))
     return kinds
 
@@ -87,12 +87,12 @@ def _storage_name(scheme: Scheme) -> str:
 
 def _served_shapes(table: ModuleTable, is_wanted: Callable[[Scheme], bool]) -> frozenset[Shape]:
     fused: dict[str, list[Candidate]] = {}
-    for module, treatment in table.quantized.items():
+    for module, module_recipe in table.quantized.items():
         linear = table.candidates[module]
         is_expert_gate_or_up = linear.experts and not linear.splits_columns
-        if linear.layer is not None and is_wanted(treatment.scheme) and not is_expert_gate_or_up:
+        if linear.layer is not None and is_wanted(module_recipe.scheme) and not is_expert_gate_or_up:
             fused.setdefault(fused_name(module), []).append(linear)
-    key_heads = setting(table.facts.namer.skeleton.text_config, "num_key_value_heads")
+    key_heads = setting(table.model_info.key_mapper.meta_model.text_config, "num_key_value_heads")
 
     def most_ranks(linear: Candidate) -> int:
         leaf = linear.name.rpartition(".")[2]

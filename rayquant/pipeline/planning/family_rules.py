@@ -6,23 +6,23 @@ from rayquant.formats.engines import SGLANG
 from rayquant.formats.engines.families import SHARED_EXPERTS
 from rayquant.formats.engines.targets import targets
 from rayquant.pipeline.planning.engine_names import draft_name, model_family
-from rayquant.pipeline.planning.model_info import Candidate, ModelFacts
+from rayquant.pipeline.planning.model_info import Candidate, ModelInfo
 from rayquant.settings import Settings
 from rayquant.settings.rules import Rule
 
 
-def must_stay_float(settings: Settings, facts: ModelFacts, module: str) -> bool:
+def must_stay_float(settings: Settings, model_info: ModelInfo, module: str) -> bool:
     return any(
         floats.matches(module) and set(floats.engines) & set(targets(settings.engine))
-        for floats in model_family(facts).floats
+        for floats in model_family(model_info).floats
     )
 
 
 def with_family_rules(
-    settings: Settings, facts: ModelFacts, linears: Mapping[str, Candidate], rules: Mapping[str, Rule]
+    settings: Settings, model_info: ModelInfo, linears: Mapping[str, Candidate], rules: Mapping[str, Rule]
 ) -> dict[str, Rule]:
     """The family's needs come before a preset, and after the user's own rules."""
-    ties_shared_expert = model_family(facts).always_fuses_shared and SGLANG in targets(settings.engine)
+    ties_shared_expert = model_family(model_info).always_fuses_shared and SGLANG in targets(settings.engine)
     routed_rules = {linear.experts: rules[module] for module, linear in linears.items() if linear.experts}
     result = dict(rules)
     for module, rule in rules.items():
@@ -30,18 +30,22 @@ def with_family_rules(
             continue
         if ties_shared_expert and (shared := SHARED_EXPERTS.fullmatch(module)):
             result[module] = routed_rules.get(f"{shared['block']}.experts", rule)
-        elif must_stay_float(settings, facts, module):
-            is_kept_as_floats = rule.keep and facts.checkpoint.weights[f"{module}.weight"].encoding == "plain"
+        elif must_stay_float(settings, model_info, module):
+            is_kept_as_floats = rule.keep and model_info.checkpoint.weights[f"{module}.weight"].encoding == "plain"
             result[module] = rule if is_kept_as_floats else Rule(match=module, keep="float")
     return result
 
 
-def draft_twins(settings: Settings, facts: ModelFacts) -> dict[str, tuple[Candidate, str]]:
+def draft_counterparts(settings: Settings, model_info: ModelInfo) -> dict[str, tuple[Candidate, str]]:
     """Where SGLang gives the draft a real layer's name, the config cannot tell the two apart.
 
     Returns each of the draft's linears, with the name of the real one that it must be treated like.
     """
-    if SGLANG not in targets(settings.engine) or facts.layer_of(model_family(facts).draft_layer) is None:
+    if SGLANG not in targets(settings.engine) or model_info.layer_of(model_family(model_info).draft_layer) is None:
         return {}
-    linears = facts.candidates(extra_layers=True)
-    return {module: (linear, twin) for module, linear in linears.items() if (twin := draft_name(facts, module))}
+    linears = model_info.candidates(extra_layers=True)
+    return {
+        module: (linear, counterpart)
+        for module, linear in linears.items()
+        if (counterpart := draft_name(model_info, module))
+    }

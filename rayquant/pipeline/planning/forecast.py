@@ -13,7 +13,7 @@ from rayquant.formats import engines
 from rayquant.job_plan import Cluster, Plan
 from rayquant.pipeline.planning.attention_memory import attention_bytes_per_token
 from rayquant.pipeline.planning.disk_space import DiskNeed, disk_shortfalls
-from rayquant.pipeline.planning.memory import Footprint
+from rayquant.pipeline.planning.memory import MemoryEstimate
 from rayquant.pipeline.planning.model_info import module_of
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.storage import Folder
@@ -29,7 +29,7 @@ _ROUNDING_COPIES = 4
 
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
     plan, spec = planner.plan(cluster), planner.output_spec
-    needs, shares = _footprint(planner, plan, cluster), tuple(_shares(planner))
+    needs, shares = _memory_estimate(planner, plan, cluster), tuple(_shares(planner))
     size = spec.tensors.total_bytes
     packed = sum(spec.tensors.module_bytes[module] for module in planner.modules.quantized)
     quantized = sum(
@@ -66,7 +66,7 @@ def shortfalls(
     if planner.data.shortfall:
         yield planner.data.shortfall
         return
-    needs = _footprint(planner, plan, cluster)
+    needs = _memory_estimate(planner, plan, cluster)
     for node in cluster.nodes:
         room = cluster.hardware.memory_bytes or node.memory_bytes // node.actors
         if needs.actor_bytes * _MEMORY_DOUBT > room:
@@ -79,7 +79,7 @@ def shortfalls(
 
 
 def _disk_needs(
-    planner: Planner, needs: Footprint, cluster: Cluster, out: Folder | None, work: Folder | None
+    planner: Planner, needs: MemoryEstimate, cluster: Cluster, out: Folder | None, work: Folder | None
 ) -> Iterator[DiskNeed]:
     if out:
         yield DiskNeed(out, planner.output_spec.tensors.total_bytes, "")
@@ -93,18 +93,18 @@ def _disk_needs(
         yield DiskNeed(Folder.at(cluster.spill.folder), spill, advice, is_spill=True)
 
 
-def _spill_bytes(needs: Footprint, cluster: Cluster) -> int:
+def _spill_bytes(needs: MemoryEstimate, cluster: Cluster) -> int:
     return max(0, needs.store_bytes - int(SPILL_THRESHOLD * sum(node.store_bytes for node in cluster.nodes)))
 
 
-def _footprint(planner: Planner, plan: Plan, cluster: Cluster) -> Footprint:
-    facts = planner.facts
-    outer = max(math.prod(facts.checkpoint.weights[key].shape) for key in facts.names.outer.values())
-    outer *= _ROUNDING_COPIES if planner.modules.end_schemes else 1
+def _memory_estimate(planner: Planner, plan: Plan, cluster: Cluster) -> MemoryEstimate:
+    model_info = planner.model_info
+    non_layer = max(math.prod(model_info.checkpoint.weights[key].shape) for key in model_info.names.non_layer.values())
+    non_layer *= _ROUNDING_COPIES if planner.modules.embedding_and_head_schemes else 1
     samples = planner.data.to_sample and not (planner.data.shortfall or planner.data.is_sampled)
     workers = max(1, cluster.workers - (planner.settings.expert_workers or 0))
-    return Footprint.of(
-        plan, cluster.nodes, workers, outer, facts.weights if samples else 0, _score_bytes(planner, plan)
+    return MemoryEstimate.of(
+        plan, cluster.nodes, workers, non_layer, model_info.weights if samples else 0, _score_bytes(planner, plan)
     )
 
 
@@ -112,16 +112,16 @@ def _score_bytes(planner: Planner, plan: Plan) -> int:
     """Of the batch whose attention takes the most."""
     lengths = planner.data.lengths
     batches = {(len(batch), lengths[batch[0]]) for shard in plan.execution.shards for batch in shard.batches}
-    config = planner.facts.namer.skeleton.model.config
+    config = planner.model_info.key_mapper.meta_model.model.config
     dtype = getattr(torch, plan.execution.compute_dtype)
     return max(
         (rows * length * attention_bytes_per_token(config, dtype, length) for rows, length in batches), default=0
     )
 
 
-def _work_bytes(planner: Planner, needs: Footprint) -> int:
+def _work_bytes(planner: Planner, needs: MemoryEstimate) -> int:
     spec = planner.output_spec
-    saves = min(_SAVES, len(planner.facts.layers) - 1)
+    saves = min(_SAVES, len(planner.model_info.layers) - 1)
     return (
         spec.tensors.total_bytes
         - sum(entry.nbytes for entry in spec.tensors.passed.values())
@@ -133,15 +133,15 @@ def _shares(planner: Planner) -> Iterator[Share]:
     """Modules that differ only in their numbers are counted together."""
     modules, spec = planner.modules, planner.output_spec
     weights: Counter[str] = Counter()
-    for key, weight in planner.facts.checkpoint.weights.items():
+    for key, weight in planner.model_info.checkpoint.weights.items():
         weights[module_of(key)] += math.prod(weight.shape)
     totals: dict[tuple[str, str], list[int]] = {}
     for module, size in spec.tensors.module_bytes.items():
         fate, count = "FP8, as it is" if module in spec.declaration.fp8 else "float", weights[module]
-        if treatment := modules.quantized.get(module):
+        if module_recipe := modules.quantized.get(module):
             candidate = modules.candidates[module]
-            fate, count = f"{treatment.method}, {treatment.scheme}", candidate.rows * candidate.columns
-        root = planner.facts.extra_layers.get(module)
+            fate, count = f"{module_recipe.method}, {module_recipe.scheme}", candidate.rows * candidate.columns
+        root = planner.model_info.extra_layers.get(module)
         name = f"{root}.*" if root else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
         total = totals.setdefault((fate, name), [0, 0, 0])
         total[:] = total[0] + 1, total[1] + count, total[2] + size

@@ -14,7 +14,7 @@ from rayquant.methods.recipe import CalibrationMode
 from rayquant.methods.registry import mode_of
 from rayquant.pipeline.planning.earlier_run import EarlierRun
 from rayquant.pipeline.planning.job_rows import JobRows, read_as_first_release, read_job_rows, shortened
-from rayquant.pipeline.planning.model_info import ModelFacts, vocabulary_of
+from rayquant.pipeline.planning.model_info import ModelInfo, vocabulary_of
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
 
@@ -50,10 +50,10 @@ class JobData:
     """Whether an earlier run has sampled the rows already."""
 
     @classmethod
-    def read(cls, settings: Settings, source: Source, facts: ModelFacts, earlier: EarlierRun) -> "JobData":
+    def read(cls, settings: Settings, source: Source, model_info: ModelInfo, earlier: EarlierRun) -> "JobData":
         vocabulary = vocabulary_of(source)
         calibrates = mode_of(settings) is not CalibrationMode.DATA_FREE
-        tokens = _wanted_tokens(settings, facts)
+        tokens = _wanted_tokens(settings, model_info)
         is_of_first_release = bool(earlier.digests) and not earlier.digests.keys() & _READING.keys()
         read = read_as_first_release if is_of_first_release else read_job_rows
         rows = read(settings, vocabulary, _sampling_of(settings, tokens), calibrates)
@@ -138,10 +138,12 @@ def _sampling_of(settings: Settings, tokens: int | None) -> Sampling:
     return replace(Sampling(**given), tokens=tokens)
 
 
-def _wanted_tokens(settings: Settings, facts: ModelFacts) -> int | None:
+def _wanted_tokens(settings: Settings, model_info: ModelInfo) -> int | None:
     if not settings.tokens_per_expert:
         return settings.tokens
-    sparsity = max((layer.experts.count / layer.experts.top_k for layer in facts.layers if layer.experts), default=1)
+    sparsity = max(
+        (layer.experts.count / layer.experts.top_k for layer in model_info.layers if layer.experts), default=1
+    )
     return round(settings.tokens_per_expert * sparsity)
 
 

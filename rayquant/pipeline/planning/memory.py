@@ -12,7 +12,7 @@ from rayquant.kernels.tile_sizes import tile_sizes
 from rayquant.methods.moe.refined import PRIOR_TOKENS
 from rayquant.methods.recipe import CalibrationMode
 from rayquant.methods.registry import METHODS, mode_of
-from rayquant.models.structure import Experts, Site
+from rayquant.models.structure import Experts, InputGroup
 from rayquant.pipeline.planning.partition import group_shards
 
 # Python, torch, transformers and Ray in an actor's process; on an accelerator, its context and libraries' workspaces.
@@ -25,7 +25,7 @@ _STORE_SHARE_OF_ROWS = 0.7
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     actor_bytes: int
     """At its peak: an accelerator's memory, or a CPU actor's own."""
     store_bytes: int
@@ -35,9 +35,15 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, plan: Plan, nodes: Sequence[Node], workers: int, outer_weights: int, sampled_weights: int, score_bytes: int
-    ) -> "Footprint":
-        """`outer_weights` are those of the embedding or the head, and `sampled_weights` of a model that samples.
+        cls,
+        plan: Plan,
+        nodes: Sequence[Node],
+        workers: int,
+        embedding_weights: int,
+        sampled_weights: int,
+        score_bytes: int,
+    ) -> "MemoryEstimate":
+        """`embedding_weights` are those of the embedding or the head, and `sampled_weights` of a model that samples.
 
         `score_bytes` is what attention takes for a batch, beside its inputs and outputs.
         """
@@ -47,8 +53,8 @@ class Footprint:
         value_bytes = layers[0].value_bytes
         in_layers = max(layer.actor_bytes(score_bytes) for layer in layers)
         # The head comes last, with a few rows of logits, when the allocator still holds the layers' smaller blocks.
-        logits = 3 * 4 * tile_sizes(device).logit_positions * outer_weights / plan.layers[0].hidden
-        at_the_end = min(in_layers, _RETAINED_BYTES) + value_bytes * outer_weights + logits
+        logits = 3 * 4 * tile_sizes(device).logit_positions * embedding_weights / plan.layers[0].hidden
+        at_the_end = min(in_layers, _RETAINED_BYTES) + value_bytes * embedding_weights + logits
         peak = max(in_layers, at_the_end, 2 * value_bytes * sampled_weights)
         base = _CPU_BASE_BYTES if device == "cpu" else _ACCELERATOR_BASE_BYTES
         return cls(
@@ -108,7 +114,7 @@ class LayerMemory:
         shards = self._execution.shards
         group_tokens = max((sum(shards[number].tokens for number in group) for group in self._shard_groups), default=0)
         group_bytes = self.value_bytes * structure.hidden * group_tokens
-        steps = [self._observing() + score_bytes, *map(self._solving, structure.sites)]
+        steps = [self._observing() + score_bytes, *map(self._solving, structure.input_groups)]
         if experts := structure.experts:
             size = min(experts.count, self._execution.experts_per_group)
             copies = tile_sizes(self._execution.hardware.device).waiting_copies
@@ -146,7 +152,7 @@ class LayerMemory:
     @property
     def _hessian_bytes(self) -> int:
         """Each shard group's, and their sum."""
-        values = sum(site.columns**2 for site in self._structure.sites) if self._mode.models else 0
+        values = sum(input_group.columns**2 for input_group in self._structure.input_groups) if self._mode.models else 0
         return 4 * (len(self._shard_groups) + 1) * values
 
     @property
@@ -179,15 +185,15 @@ class LayerMemory:
         structure = self._structure
         shard = max(self._execution.shards, key=lambda shard: shard.tokens)
         depth = max(map(len, self._shard_groups)).bit_length() - 1
-        hessians = [4 * site.columns**2 for site in structure.sites] or [0]
+        hessians = [4 * input_group.columns**2 for input_group in structure.input_groups] or [0]
         at_once = max(hessians) if self._mode is CalibrationMode.SEQUENTIAL else sum(hessians)
         outputs = sum(linear.rows for linear in structure.linears) / len(shard.batches)
         passing = self.value_bytes * shard.tokens * (self._mode.models * structure.kept_values + 2 * outputs)
         return depth * at_once + 1.5 * max(hessians) + passing
 
-    def _solving(self, site: Site) -> float:
-        tiles = self._plan.tiles(self._index, site)
-        return max((_solver_bytes(tile.recipe.method, tile.rows, site.columns) for tile in tiles), default=0)
+    def _solving(self, input_group: InputGroup) -> float:
+        tiles = self._plan.tiles(self._index, input_group)
+        return max((_solver_bytes(tile.recipe.method, tile.rows, input_group.columns) for tile in tiles), default=0)
 
 
 def _solver_bytes(method_name: str, rows: int, columns: int) -> int:

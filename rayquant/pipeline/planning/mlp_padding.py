@@ -17,8 +17,8 @@ from rayquant.formats.engines.limit_checks import only_misses_tiles, suits_sglan
 from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES
 from rayquant.models.forward.experts import find_experts
 from rayquant.models.hf.config import load_config
-from rayquant.models.hf.meta_model import Skeleton
-from rayquant.pipeline.planning.model_info import ModelFacts, module_of, named_for, within_layer
+from rayquant.models.hf.meta_model import MetaModel
+from rayquant.pipeline.planning.model_info import ModelInfo, module_of, named_for, within_layer
 from rayquant.pipeline.planning.module_table import ModuleTable
 from rayquant.pipeline.planning.output_spec import OutputSpec
 from rayquant.pipeline.planning.table_checks import DEFAULT_GROUP_SIZES, GroupMisfit
@@ -39,19 +39,19 @@ _WIDTH_KEYS = (
 
 def fitted(settings: Settings, source: Source) -> tuple[Source, ModuleTable]:
     """The source as it is, or widened as little as lets a group size fit and, if none is asked for, SGLang load it."""
-    source, facts = named_for(settings.format, source)
+    source, model_info = named_for(settings.format, source)
     if settings.tensor_parallel == 1:
-        return source, table_from_rules(settings, facts)
+        return source, table_from_rules(settings, model_info)
 
     def in_slices_of(size: int) -> tuple[Source, ModuleTable]:
         unit = settings.tensor_parallel * math.lcm(size, *_group_sizes(settings))
-        used = {linear.columns for linear in facts.candidates().values() if linear.splits_columns}
+        used = {linear.columns for linear in model_info.candidates().values() if linear.splits_columns}
         widths = {key: width + -width % unit for key, width in widths_of(source.config).items() if width in used}
-        wider = widened(source, facts, widths)
-        return wider, table_from_rules(settings, facts if wider is source else ModelFacts.of(wider))
+        wider = widened(source, model_info, widths)
+        return wider, table_from_rules(settings, model_info if wider is source else ModelInfo.of(wider))
 
     try:
-        narrowest, table = source, table_from_rules(settings, facts)
+        narrowest, table = source, table_from_rules(settings, model_info)
     except GroupMisfit:
         narrowest, table = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
     # vLLM pads by itself.
@@ -78,7 +78,7 @@ def widths_of(config: Mapping[str, Any]) -> dict[str, int]:
     return {key: text[key] for key in _WIDTH_KEYS if isinstance(text.get(key), int)}
 
 
-def widened(source: Source, facts: ModelFacts, widths: Mapping[str, int]) -> Source:
+def widened(source: Source, model_info: ModelInfo, widths: Mapping[str, int]) -> Source:
     """The same object if none of `widths` is above the source's own."""
     before = widths_of(source.config)
     widths = {key: width for key, width in widths.items() if width > before.get(key, width)}
@@ -87,27 +87,29 @@ def widened(source: Source, facts: ModelFacts, widths: Mapping[str, int]) -> Sou
     nested = source.config.get("text_config")
     config = source.config | ({"text_config": nested | widths} if nested else widths)
     wide_config = load_config(source.folder, config, source.trusted)
-    skeleton = Skeleton(wide_config, facts.namer.skeleton.dtype, torch.device("cpu"))
+    meta_model = MetaModel(wide_config, model_info.key_mapper.meta_model.dtype, torch.device("cpu"))
     growths = [(before[key], width) for key, width in widths.items()]
-    weights = facts.checkpoint.weights
+    weights = model_info.checkpoint.weights
     # By kind, so that the layers which transformers ignores are widened like the others.
     kinds = {
         (within_layer(key), weights[key].shape): padding
-        for layer in range(len(facts.layers))
-        for key, padding in _paddings(facts, layer, skeleton.layers[layer], growths)
+        for layer in range(len(model_info.layers))
+        for key, padding in _paddings(model_info, layer, meta_model.layers[layer], growths)
     }
-    in_layers = (key for key in weights if facts.layer_of(key) is not None or module_of(key) in facts.extra_layers)
+    in_layers = (
+        key for key in weights if model_info.layer_of(key) is not None or module_of(key) in model_info.extra_layers
+    )
     paddings = {key: padding for key in in_layers if (padding := kinds.get((within_layer(key), weights[key].shape)))}
     return replace(source, config=config, paddings=paddings)
 
 
 def _paddings(
-    facts: ModelFacts, layer: int, wide: Any, growths: list[tuple[int, int]]
+    model_info: ModelInfo, layer: int, wide: Any, growths: list[tuple[int, int]]
 ) -> Iterator[tuple[str, Padding]]:
     """By key on disk. `wide` is the layer at its new widths, and `growths` has each old width with its new one."""
-    names = facts.names.layers[layer]
-    experts = facts.layers[layer].experts
-    narrow = facts.namer.skeleton.layers[layer]
+    names = model_info.names.layers[layer]
+    experts = model_info.layers[layer].experts
+    narrow = model_info.key_mapper.meta_model.layers[layer]
     before = narrow.state_dict()
     after = wide.state_dict()
 
@@ -145,5 +147,5 @@ def _paddings(
     for module in gate_and_up:
         axes |= {f"{module}.weight": -2, f"{module}.bias": -1}
     for key, axis in axes.items():
-        if key in facts.checkpoint.weights:
+        if key in model_info.checkpoint.weights:
             yield key, Padding(axis, 1, wide_experts.width)

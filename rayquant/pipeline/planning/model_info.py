@@ -17,10 +17,10 @@ from rayquant.formats.containers.safetensors import DTYPES
 from rayquant.formats.encodings import check_readable
 from rayquant.models.discovery.discover import discover
 from rayquant.models.hf.config import Config, context_length, load_config, load_tokenizer, vocabulary_size
-from rayquant.models.hf.meta_model import Skeleton
+from rayquant.models.hf.meta_model import MetaModel
 from rayquant.models.hf.quiet import quiet_transformers
 from rayquant.models.structure import LayerStructure, ModelNames
-from rayquant.models.weights.key_mapping import MissingTensor, Namer, projection_shapes, without_converted
+from rayquant.models.weights.key_mapping import KeyMapper, MissingTensor, projection_shapes, without_converted
 from rayquant.models.weights.wrapped_names import nearest_first, unwrapped
 from rayquant.pipeline.source import Source
 
@@ -51,7 +51,7 @@ class Candidate:
         return cls(rows, columns, layer, name, experts, splits_columns=module.rpartition(".")[2] in _ROW_PARALLEL)
 
 
-class End(NamedTuple):
+class EmbeddingOrHead(NamedTuple):
     """The embedding or the head."""
 
     name: str
@@ -63,27 +63,27 @@ class End(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     dtype: str
     layers: tuple[LayerStructure, ...]
     names: ModelNames
-    namer: Namer
+    key_mapper: KeyMapper
     checkpoint: Checkpoint
     model_type: str = ""
     """As config.json has it, such as kimi_k2."""
 
     @classmethod
     @quiet_transformers()
-    def of(cls, source: Source) -> "ModelFacts":
+    def of(cls, source: Source) -> "ModelInfo":
         config = load_config(source.folder, source.config, source.trusted)
         checkpoint = checkpoint_of(source)
         dtype = model_dtype(source, config)
-        skeleton = Skeleton(config, getattr(torch, dtype), torch.device("cpu"))
-        layers = discover(skeleton)
-        namer = Namer(skeleton)
-        names = matched_names(namer, checkpoint, layers)
+        meta_model = MetaModel(config, getattr(torch, dtype), torch.device("cpu"))
+        layers = discover(meta_model)
+        key_mapper = KeyMapper(meta_model)
+        names = matched_names(key_mapper, checkpoint, layers)
         structures = tuple(map(without_converted, layers, names.layers))
-        return cls(dtype, structures, names, namer, checkpoint, str(source.config.get("model_type")))
+        return cls(dtype, structures, names, key_mapper, checkpoint, str(source.config.get("model_type")))
 
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
@@ -115,21 +115,21 @@ class ModelFacts:
         return found
 
     @cached_property
-    def ends(self) -> tuple[End, End]:
+    def embedding_and_head(self) -> tuple[EmbeddingOrHead, EmbeddingOrHead]:
         """The embedding and the head."""
 
-        def end(module: str) -> End:
+        def matrix(module: str) -> EmbeddingOrHead:
             name = f"{module}.weight"
-            key = self.names.outer[name]
-            return End(name, module_of(key) if self.namer.name_of(key)[0] == name else module, key)
+            key = self.names.non_layer[name]
+            return EmbeddingOrHead(name, module_of(key) if self.key_mapper.name_of(key)[0] == name else module, key)
 
-        return end(self.namer.skeleton.embedding_name), end(self.namer.skeleton.head_name)
+        return matrix(self.key_mapper.meta_model.embedding_name), matrix(self.key_mapper.meta_model.head_name)
 
-    def end_candidate(self, end: End) -> Candidate:
-        if end.name in self.names.converted:
-            raise RayquantError(f"{end.module} cannot be quantized, since transformers converts it as it loads.")
-        rows, columns = self.namer.tensors[end.name].shape
-        return Candidate(rows, columns, None, end.name)
+    def candidate_of(self, matrix: EmbeddingOrHead) -> Candidate:
+        if matrix.name in self.names.converted:
+            raise RayquantError(f"{matrix.module} cannot be quantized, since transformers converts it as it loads.")
+        rows, columns = self.key_mapper.tensors[matrix.name].shape
+        return Candidate(rows, columns, None, matrix.name)
 
     @cached_property
     def weights(self) -> int:
@@ -146,19 +146,19 @@ class ModelFacts:
         numbered = _NUMBERED_LAYER.match(module)
         if numbered and numbered[1] in self.extra_roots:
             return [module, f"{numbered[1]}.mtp_block.{numbered[2]}"]  # as vLLM calls it
-        name, as_is = self.namer.name_of(f"{module}.weight")
+        name, as_is = self.key_mapper.name_of(f"{module}.weight")
         return list(dict.fromkeys([module, module_of(name) if as_is and name.endswith(".weight") else module]))
 
     @property
     def unsolved_linears(self) -> list[str]:
         """Those that no job quantizes, by their names in transformers' memory, which a checkpoint need not have."""
-        skeleton = self.namer.skeleton
+        meta_model = self.key_mapper.meta_model
         solved = {
-            f"{skeleton.layers_name}.{index}.{linear.name}"
+            f"{meta_model.layers_name}.{index}.{linear.name}"
             for index, layer in enumerate(self.layers)
             for linear in layer.linears
         }
-        linears = (name for name, module in skeleton.model.named_modules() if isinstance(module, torch.nn.Linear))
+        linears = (name for name, module in meta_model.model.named_modules() if isinstance(module, torch.nn.Linear))
         return [name for name in linears if name not in solved]
 
     @cached_property
@@ -180,7 +180,7 @@ class ModelFacts:
     def _known_roots(self) -> set[str]:
         """Numbered blocks that hold a tensor of the model, such as a vision tower's."""
         first = {match[1]: key for key in self.checkpoint.weights if (match := _NUMBERED_LAYER.match(key))}
-        return {root for root, key in first.items() if self.namer.name_of(key)[0] in self.namer.tensors}
+        return {root for root, key in first.items() if self.key_mapper.name_of(key)[0] in self.key_mapper.tensors}
 
     @cached_property
     def _layer_roots(self) -> dict[str, int]:
@@ -188,13 +188,13 @@ class ModelFacts:
         return {match[1]: index for key, index in keys if (match := _NUMBERED_LAYER.match(key))}
 
 
-def matched_names(namer: Namer, checkpoint: Checkpoint, layers: Sequence[LayerStructure]) -> ModelNames:
+def matched_names(key_mapper: KeyMapper, checkpoint: Checkpoint, layers: Sequence[LayerStructure]) -> ModelNames:
     """A refusal for a missing tensor shows what the checkpoint has instead."""
     try:
-        return namer.match(checkpoint, layers)
+        return key_mapper.match(checkpoint, layers)
     except MissingTensor as error:
         keys = nearest_first(checkpoint.weights, error.name)[:_NEAREST_KEYS]
-        unknown = [key for key in keys if namer.name_of(key)[0] not in namer.tensors]
+        unknown = [key for key in keys if key_mapper.name_of(key)[0] not in key_mapper.tensors]
         shown = ", ".join(ascii(key[:200]) for key in (unknown or keys)[:2])
         raise RayquantError(f"{error} The nearest names that it has are {shown}.") from None
 
@@ -211,17 +211,17 @@ def module_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def named_for(format_name: str, source: Source) -> tuple[Source, ModelFacts]:
+def named_for(format_name: str, source: Source) -> tuple[Source, ModelInfo]:
     """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
-    facts = ModelFacts.of(source)
-    prefix = f"{facts.namer.skeleton.model.base_model_prefix}."
-    _, head = facts.ends
-    lacks_prefix = any(name == prefix + key for name, key in facts.names.outer.items() if name != head.name)
+    model_info = ModelInfo.of(source)
+    prefix = f"{model_info.key_mapper.meta_model.model.base_model_prefix}."
+    _, head = model_info.embedding_and_head
+    lacks_prefix = any(name == prefix + key for name, key in model_info.names.non_layer.items() if name != head.name)
     if format_name.startswith(("compressed-tensors", "dense")) or not lacks_prefix:
-        return source, facts
+        return source, model_info
     entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
     renamed = replace(source, entries=entries)
-    return renamed, ModelFacts.of(renamed)
+    return renamed, ModelInfo.of(renamed)
 
 
 def checkpoint_of(source: Source) -> Checkpoint:

@@ -9,9 +9,9 @@ from rayquant.formats.engines.families import Family
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.methods.registry import METHODS
-from rayquant.models.structure import LayerStructure, Site
+from rayquant.models.structure import InputGroup, LayerStructure
 from rayquant.pipeline.planning.engine_names import model_family
-from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
+from rayquant.pipeline.planning.model_info import Candidate, EmbeddingOrHead, ModelInfo
 from rayquant.settings import Settings
 
 Keep = Literal["float", "source"]
@@ -29,7 +29,7 @@ class ModuleTable:
     """`table_from_rules` and `table_from_checkpoint` fill one."""
 
     settings: Settings
-    facts: ModelFacts
+    model_info: ModelInfo
     rows: Mapping[str, ModuleRow]
     """By the modules' names in the output."""
     scheme: Scheme
@@ -50,48 +50,57 @@ class ModuleTable:
 
     @property
     def family(self) -> Family:
-        return model_family(self.facts)
+        return model_family(self.model_info)
 
     @cached_property
-    def treatments(self) -> tuple[dict[str, ModuleRecipe], ...]:
+    def module_recipes(self) -> tuple[dict[str, ModuleRecipe], ...]:
         """For each layer, by the names within it."""
-        layers: list[dict[str, ModuleRecipe]] = [{} for _ in self.facts.layers]
-        for module, treatment in self.quantized.items():
+        layers: list[dict[str, ModuleRecipe]] = [{} for _ in self.model_info.layers]
+        for module, module_recipe in self.quantized.items():
             linear = self.candidates[module]
             if linear.layer is not None:
-                layers[linear.layer][linear.name] = treatment
+                layers[linear.layer][linear.name] = module_recipe
         return tuple(layers)
 
     @property
-    def end_schemes(self) -> dict[End, Scheme]:
+    def embedding_and_head_schemes(self) -> dict[EmbeddingOrHead, Scheme]:
         """Of the embedding and the head, as far as they are quantized."""
-        return {end: self.quantized[end.module].scheme for end in self.facts.ends if end.module in self.quantized}
+        return {
+            matrix: self.quantized[matrix.module].scheme
+            for matrix in self.model_info.embedding_and_head
+            if matrix.module in self.quantized
+        }
 
     @cached_property
     def layers(self) -> tuple[LayerStructure, ...]:
-        """With only the sites and folds that the table leaves any use for."""
-        return tuple(replace(layer, sites=tuple(self._sites(index))) for index, layer in enumerate(self.facts.layers))
+        """With only the input groups and folds that the table leaves any use for."""
+        return tuple(
+            replace(layer, input_groups=tuple(self._input_groups(index)))
+            for index, layer in enumerate(self.model_info.layers)
+        )
 
     def quantizes_experts(self, layer: int) -> bool:
-        experts = self.facts.layers[layer].experts
-        return bool(experts and experts.module in self.treatments[layer])
+        experts = self.model_info.layers[layer].experts
+        return bool(experts and experts.module in self.module_recipes[layer])
 
-    def _sites(self, layer: int) -> Iterator[Site]:
-        structure = self.facts.layers[layer]
-        names = self.facts.names.layers[layer]
-        treatments = self.treatments[layer]
+    def _input_groups(self, layer: int) -> Iterator[InputGroup]:
+        structure = self.model_info.layers[layer]
+        names = self.model_info.names.layers[layer]
+        module_recipes = self.module_recipes[layer]
         unchanged = {linear.name for linear in structure.linears if self.kept.get(names.module(linear)) == "source"}
-        for site in structure.sites:
-            has_float_experts = site.feeds_experts and structure.lead_of(site) not in treatments
+        for input_group in structure.input_groups:
+            has_float_experts = input_group.feeds_experts and structure.lead_of(input_group) not in module_recipes
             own = replace(
-                site,
-                linears=tuple(linear for linear in site.linears if linear.name in treatments),
-                floats=tuple(linear for linear in site.linears if linear.name not in treatments),
-                feeds_experts=site.feeds_experts and not has_float_experts,
+                input_group,
+                linears=tuple(linear for linear in input_group.linears if linear.name in module_recipes),
+                floats=tuple(linear for linear in input_group.linears if linear.name not in module_recipes),
+                feeds_experts=input_group.feeds_experts and not has_float_experts,
             )
             if not (own.linears or own.feeds_experts):
                 continue
-            rescaled = {linear.name for linear in own.floats} | ({site.fold.producer} if site.fold else set())
-            method = METHODS[treatments[structure.lead_of(own)].method]
+            rescaled = {linear.name for linear in own.floats} | (
+                {input_group.fold.producer} if input_group.fold else set()
+            )
+            method = METHODS[module_recipes[structure.lead_of(own)].method]
             can_fold = method.channel_scales and not has_float_experts and not rescaled & unchanged
             yield own if can_fold else replace(own, fold=None)

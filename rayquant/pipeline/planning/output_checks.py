@@ -28,7 +28,7 @@ def _check_top_k(spec: OutputSpec) -> None:
     top_k = spec.settings.calibration_top_k
     if not isinstance(top_k, int):
         return
-    for index, experts in enumerate(layer.experts for layer in spec.facts.layers):
+    for index, experts in enumerate(layer.experts for layer in spec.model_info.layers):
         if experts and top_k < experts.top_k:
             raise RayquantError(f"calibration_top_k is {top_k}, less than the model's own {experts.top_k}.")
         if experts and experts.top_k < top_k < experts.count and not experts.top_k_attributes:

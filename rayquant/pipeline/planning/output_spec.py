@@ -19,7 +19,7 @@ from rayquant.pipeline.planning.stale_scales import stale_scale_cautions
 class OutputSpec:
     def __init__(self, modules: ModuleTable) -> None:
         self.modules = modules
-        self.facts = modules.facts
+        self.model_info = modules.model_info
         self.settings = modules.settings
         self.tensors = OutputTensors(modules)
 
@@ -46,7 +46,7 @@ class OutputSpec:
     def engine_cautions(self) -> Iterator[str]:
         output = self.for_engines
         limits = first_obstacles(output)
-        yield from stale_scale_cautions(self.facts)
+        yield from stale_scale_cautions(self.model_info)
         for engine, limit in limits.items():
             if not limit or (engine == GPTQMODEL and output.is_compressed_tensors):
                 continue

@@ -25,23 +25,27 @@ class OutputTensors:
 
     def __init__(self, modules: ModuleTable) -> None:
         self.modules = modules
-        self.facts = modules.facts
+        self.model_info = modules.model_info
         self.settings = modules.settings
         self.passed: dict[str, Entry] = {}
         self.decoded: list[str] = []
         self.fp8_blocks: dict[str, tuple[int, int]] = {}
         """The modules that keep the source's FP8 bytes, with the shape of their blocks."""
-        self._value_bytes: int = getattr(torch, self.facts.dtype).itemsize
+        self._value_bytes: int = getattr(torch, self.model_info.dtype).itemsize
 
         # If the embedding or the head is quantized, both are stored, although the source may tie them.
-        self._origins = {f"{end.module}.weight": end.key for end in self.facts.ends if modules.end_schemes}
-        stored = self.facts.checkpoint.weights
+        self._origins = {
+            f"{matrix.module}.weight": matrix.key
+            for matrix in self.model_info.embedding_and_head
+            if modules.embedding_and_head_schemes
+        }
+        stored = self.model_info.checkpoint.weights
         self.weights = {**stored, **{key: stored[origin] for key, origin in self._origins.items()}}
-        for key in stale_scales(self.facts):
+        for key in stale_scales(self.model_info):
             del self.weights[key]
         self._quantized_stacks = {
             key: names.experts
-            for layer, names in enumerate(self.facts.names.layers)
+            for layer, names in enumerate(self.model_info.names.layers)
             if names.experts and modules.quantizes_experts(layer)
             for key in names.experts.stacks.values()
         }
@@ -59,13 +63,13 @@ class OutputTensors:
     def conversions(self) -> dict[int | None, list[Conversion]]:
         """By layer, in pieces of bounded size."""
         wanted: Conversion = dict.fromkeys(self.decoded)
-        for module, treatment in self.modules.quantized.items():
+        for module, module_recipe in self.modules.quantized.items():
             if self.modules.candidates[module].layer is None:
-                wanted[f"{module}.weight"] = treatment
+                wanted[f"{module}.weight"] = module_recipe
         tasks: dict[int | None, list[Conversion]] = {}
         room: Counter[int | None] = Counter()
         for key, own in wanted.items():
-            layer = self.facts.layer_of(module_of(key))
+            layer = self.model_info.layer_of(module_of(key))
             size = self._values(key)
             if size > room[layer] or layer not in tasks:
                 tasks.setdefault(layer, []).append({})
@@ -83,9 +87,9 @@ class OutputTensors:
             sizes[module_of(key)] += self._value_bytes * self._values(key)
         packed_bytes = cache(self._packed_bytes)
         with_stacked_biases = {names.prefix for key, names in self._quantized_stacks.items() if key.endswith("bias")}
-        for module, treatment in self.modules.quantized.items():
+        for module, module_recipe in self.modules.quantized.items():
             linear = self.modules.candidates[module]
-            sizes[module] += packed_bytes(linear.rows, linear.columns, treatment.scheme)
+            sizes[module] += packed_bytes(linear.rows, linear.columns, module_recipe.scheme)
             if linear.experts in with_stacked_biases:
                 sizes[module] += self._value_bytes * linear.rows
         return sizes
@@ -98,7 +102,7 @@ class OutputTensors:
         return self.module_bytes.total() + self._value_bytes * self.settings.adapter_rank * adapter_width
 
     def _values(self, key: str) -> int:
-        return math.prod(self.facts.checkpoint.shape(self._origins.get(key, key)))
+        return math.prod(self.model_info.checkpoint.shape(self._origins.get(key, key)))
 
     def _packed_bytes(self, rows: int, columns: int, scheme: Scheme) -> int:
         if not self.settings.rounding:

@@ -13,7 +13,7 @@ from rayquant.methods.recipe import Recipe
 from rayquant.methods.registry import mode_of
 from rayquant.models.structure import Experts
 from rayquant.pipeline.planning.attention_memory import attention_bytes_per_token
-from rayquant.pipeline.planning.model_info import ModelFacts
+from rayquant.pipeline.planning.model_info import ModelInfo
 from rayquant.settings import ClusterSettings
 
 _GIB = 1 << 30
@@ -33,24 +33,26 @@ def plan_execution(
     settings: ClusterSettings,
     hardware: Hardware,
     threads: int,
-    facts: ModelFacts,
+    model_info: ModelInfo,
     row_lengths: Sequence[int],
     recipe: Recipe | None = None,
 ) -> Execution:
     budget = memory_budget(settings, hardware)
-    dtype = compute_dtype(hardware, facts.dtype)
+    dtype = compute_dtype(hardware, model_info.dtype)
     sizes = tile_sizes(hardware.device)
     models = max(1, mode_of(recipe).models) if recipe else 2
     tokens = sum(row_lengths)
 
-    pass_bytes = models * dtype.itemsize * max(layer.kept_values for layer in facts.layers)
+    pass_bytes = models * dtype.itemsize * max(layer.kept_values for layer in model_info.layers)
     resident_tokens = max(1, budget // 3 // pass_bytes)
-    waiting_bytes = dtype.itemsize * sizes.waiting_copies * max(layer.hidden for layer in facts.layers)
+    waiting_bytes = dtype.itemsize * sizes.waiting_copies * max(layer.hidden for layer in model_info.layers)
     group_tokens = max(1, budget // 2 // waiting_bytes)
-    score_bytes = attention_bytes_per_token(facts.namer.skeleton.model.config, dtype, max(row_lengths, default=0))
+    score_bytes = attention_bytes_per_token(
+        model_info.key_mapper.meta_model.model.config, dtype, max(row_lengths, default=0)
+    )
     batch_tokens = max(1, min(sizes.batch_tokens, resident_tokens, budget // 3 // max(1, score_bytes)))
     # A shard has enough tokens to be worth its Hessians.
-    widest = max(site.columns for layer in facts.layers for site in layer.sites)
+    widest = max(input_group.columns for layer in model_info.layers for input_group in layer.input_groups)
     shard_tokens = min(max(batch_tokens, tokens // _WANTED_SHARDS, widest // 2), resident_tokens, group_tokens)
 
     held_out = _held_out_rows(row_lengths, shard_tokens) if recipe and recipe.trains else 0
@@ -60,7 +62,7 @@ def plan_execution(
         shards += (Shard(batches, sum(row_lengths[-held_out:])),)
 
     column_bytes = models * dtype.itemsize * min(tokens, recipe.max_expert_tokens) if recipe else 0
-    all_experts = [layer.experts for layer in facts.layers if layer.experts]
+    all_experts = [layer.experts for layer in model_info.layers if layer.experts]
     return Execution(
         hardware=hardware,
         threads=threads,

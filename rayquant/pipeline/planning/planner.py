@@ -28,23 +28,23 @@ class Planner:
         earlier = earlier or EarlierRun()
         source = with_dtype(with_own_names(source), earlier.model_dtype)
         self.source, self.modules = mlp_padding.fitted(settings, source)
-        self.settings, self.facts = settings, self.modules.facts
+        self.settings, self.model_info = settings, self.modules.model_info
         self.output_spec = OutputSpec(self.modules)
         self.quantization_config = self.output_spec.quantization_config
         output_checks.check_output(self.output_spec)
-        self.data = data or JobData.read(settings, source, self.facts, earlier)
-        self.heads = attention_heads(self.facts.namer.skeleton.model.config)
+        self.data = data or JobData.read(settings, source, self.model_info, earlier)
+        self.heads = attention_heads(self.model_info.key_mapper.meta_model.model.config)
         if (self.heads or 0) % settings.tensor_parallel:
             raise RayquantError(
                 f"The model's {self.heads} heads cannot be split over {settings.tensor_parallel} ranks."
             )
-        if (stop := settings.stop_after_layer) is not None and stop >= (layers := len(self.facts.layers)):
+        if (stop := settings.stop_after_layer) is not None and stop >= (layers := len(self.model_info.layers)):
             raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {layers - 1}.")
 
     def plan(self, cluster: Cluster) -> Plan:
-        settings, facts, hardware = self.settings, self.facts, cluster.hardware
+        settings, model_info, hardware = self.settings, self.model_info, cluster.hardware
         room = memory_budget(settings, hardware)
-        self.data = self.data.fitted(facts.weights * compute_dtype(hardware, facts.dtype).itemsize, room)
+        self.data = self.data.fitted(model_info.weights * compute_dtype(hardware, model_info.dtype).itemsize, room)
         least = settings.min_expert_tokens
         recipe = Recipe(
             method=settings.method,
@@ -54,26 +54,32 @@ class Planner:
             max_expert_tokens=settings.max_expert_tokens,
             rounding=settings.rounding,
             seed=settings.seed,
-            treatments=self.modules.treatments,
-            ends={end.name: scheme for end, scheme in self.modules.end_schemes.items() if settings.rounding},
+            module_recipes=self.modules.module_recipes,
+            embedding_and_head={
+                matrix.name: scheme
+                for matrix, scheme in self.modules.embedding_and_head_schemes.items()
+                if settings.rounding
+            },
             starved_experts=settings.starved_experts,
             calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
             adapter_rank=settings.adapter_rank,
         )
-        execution = plan_execution(settings, hardware, cluster.threads, facts, self.data.lengths, recipe)
-        return Plan(recipe, execution, facts.dtype, self.modules.layers, facts.names, self.quantization_config)
+        execution = plan_execution(settings, hardware, cluster.threads, model_info, self.data.lengths, recipe)
+        return Plan(
+            recipe, execution, model_info.dtype, self.modules.layers, model_info.names, self.quantization_config
+        )
 
     def layer_weights(self) -> list[int]:
         """How many weights each layer has to quantize."""
         counts: Counter[int | None] = Counter()
         for candidate in map(self.modules.candidates.__getitem__, self.modules.quantized):
             counts[candidate.layer] += candidate.rows * candidate.columns
-        return [counts[layer] for layer in range(len(self.facts.layers))]
+        return [counts[layer] for layer in range(len(self.model_info.layers))]
 
     def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
         """Those that serve the output, or would with this `group_size`."""
         modules, declared = self.modules, self.output_spec.declaration
-        schemes = {module: treatment.scheme for module, treatment in modules.quantized.items()}
+        schemes = {module: module_recipe.scheme for module, module_recipe in modules.quantized.items()}
         units = {module: scheme.group_size for module, scheme in schemes.items()}
         units |= {module: group_size for module, scheme in schemes.items() if group_size and scheme.is_integer}
         units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
@@ -95,7 +101,7 @@ class Planner:
         """What the user would otherwise find out only after the job."""
         yield from self.data.cautions
         yield from self.source.cautions()
-        if skipped := sorted({name for layer in self.facts.layers for name in layer.skipped}):
+        if skipped := sorted({name for layer in self.model_info.layers for name in layer.skipped}):
             yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
         if self.source.paddings:
             widths = " and ".join(

@@ -40,11 +40,11 @@ def fitting_group_size(asked: int | None, linears: Mapping[str, Candidate], rank
 def check_shapes(table: ModuleTable) -> None:
     name = table.settings.format
     by_group_size: dict[int, dict[str, Candidate]] = {}
-    for module, treatment in table.quantized.items():
+    for module, module_recipe in table.quantized.items():
         linear = table.candidates[module]
-        by_group_size.setdefault(treatment.scheme.group_size, {})[module] = linear
-        _check_fixed_groups(module, linear, treatment.scheme, table.settings.tensor_parallel)
-        if obstacle := FORMATS[name].obstacle(treatment.scheme, linear.rows, linear.columns):
+        by_group_size.setdefault(module_recipe.scheme.group_size, {})[module] = linear
+        _check_fixed_groups(module, linear, module_recipe.scheme, table.settings.tensor_parallel)
+        if obstacle := FORMATS[name].obstacle(module_recipe.scheme, linear.rows, linear.columns):
             raise RayquantError(f"The {name} format cannot hold {module}: {obstacle}.")
     for size, linears in by_group_size.items():
         fitting_group_size(size, linears, table.settings.tensor_parallel)

@@ -11,8 +11,8 @@ from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, Activations, Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.methods.registry import METHODS, mode_of
-from rayquant.pipeline.planning.family_rules import draft_twins, with_family_rules
-from rayquant.pipeline.planning.model_info import Candidate, End, ModelFacts
+from rayquant.pipeline.planning.family_rules import draft_counterparts, with_family_rules
+from rayquant.pipeline.planning.model_info import Candidate, EmbeddingOrHead, ModelInfo
 from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
 from rayquant.pipeline.planning.table_checks import check_fused, check_shapes, fitting_group_size
 from rayquant.settings import FP8_FORMAT, Settings
@@ -21,56 +21,58 @@ from rayquant.settings.rules import Rule, bits_of, check_matching_time, check_sc
 _GRID_OF_FORMAT = {FP8_FORMAT: "fp8", "qqq": "qqq"}
 
 
-def table_from_rules(settings: Settings, facts: ModelFacts) -> ModuleTable:
-    linears = facts.candidates(extra_layers=settings.extra_layers == "rtn")
-    rules = with_family_rules(settings, facts, linears, _matched_rules(settings, linears))
-    for module, (linear, twin) in draft_twins(settings, facts).items():
-        if twin in rules:
+def table_from_rules(settings: Settings, model_info: ModelInfo) -> ModuleTable:
+    linears = model_info.candidates(extra_layers=settings.extra_layers == "rtn")
+    rules = with_family_rules(settings, model_info, linears, _matched_rules(settings, linears))
+    for module, (linear, counterpart) in draft_counterparts(settings, model_info).items():
+        if counterpart in rules:
             linears[module] = linear
-            rules[module] = rules[twin]
+            rules[module] = rules[counterpart]
     if all(rule.keep for rule in rules.values()):
         raise RayquantError("The rules leave nothing to quantize.")
-    ends = set()
-    for end, rule in _end_rules(settings, facts).items():
-        ends.add(end.module)
-        linears[end.module] = facts.end_candidate(end)
-        rules[end.module] = rule
+    embedding_and_head = set()
+    for matrix, rule in _embedding_and_head_rules(settings, model_info).items():
+        embedding_and_head.add(matrix.module)
+        linears[matrix.module] = model_info.candidate_of(matrix)
+        rules[matrix.module] = rule
 
-    fixed = {module: _fixed_scheme(settings, facts, rule) for module, rule in rules.items() if not rule.keep}
+    fixed = {module: _fixed_scheme(settings, model_info, rule) for module, rule in rules.items() if not rule.keep}
     ungrouped = {module: linears[module] for module in fixed if not (fixed[module] or rules[module].group_size)}
     asked = None if settings.scheme in FIXED_SCHEMES else settings.group_size
-    job = _job_scheme(settings, facts, fitting_group_size(asked, ungrouped, settings.tensor_parallel))
+    job = _job_scheme(settings, model_info, fitting_group_size(asked, ungrouped, settings.tensor_parallel))
     scheme_of = cache(partial(_free_scheme, settings, job))
-    treatment_of = cache(partial(_module_recipe, settings))
+    module_recipe_of = cache(partial(_module_recipe, settings))
     rows = {}
     for module, rule in rules.items():
         linear = linears[module]
         if rule.keep:
             rows[module] = ModuleRow(linear, rule.keep)
             continue
-        own = fixed[module] or scheme_of(rule, is_expert=bool(linear.experts), is_end=module in ends)
-        rows[module] = ModuleRow(linear, treatment_of(rule, own, is_calibrated=linear.layer is not None))
+        own = fixed[module] or scheme_of(
+            rule, is_expert=bool(linear.experts), is_embedding_or_head=module in embedding_and_head
+        )
+        rows[module] = ModuleRow(linear, module_recipe_of(rule, own, is_calibrated=linear.layer is not None))
 
-    scheme = _fixed_scheme(settings, facts, Rule(match="*")) or job
-    table = ModuleTable(settings, facts, rows, scheme, has_adapter=bool(settings.adapter_rank))
+    scheme = _fixed_scheme(settings, model_info, Rule(match="*")) or job
+    table = ModuleTable(settings, model_info, rows, scheme, has_adapter=bool(settings.adapter_rank))
     check_shapes(table)
     check_fused(table, "The rules treat")
     return table
 
 
-def _job_scheme(settings: Settings, facts: ModelFacts, group_size: int) -> Scheme:
+def _job_scheme(settings: Settings, model_info: ModelInfo, group_size: int) -> Scheme:
     return Scheme(
         settings.bits,
         group_size,
         symmetric=not settings.asymmetric,
-        scale_dtype=FORMATS[settings.format].scale_dtype(facts.dtype),
+        scale_dtype=FORMATS[settings.format].scale_dtype(model_info.dtype),
         grid=_GRID_OF_FORMAT.get(settings.format, "integer"),
         activations="int8" if "qqq" in (settings.method, settings.format) else None,
         rotations=settings.krot if settings.format == "paroquant" else 0,
     )
 
 
-def _fixed_scheme(settings: Settings, facts: ModelFacts, rule: Rule) -> Scheme | None:
+def _fixed_scheme(settings: Settings, model_info: ModelInfo, rule: Rule) -> Scheme | None:
     """The named scheme of a rule's modules, if it leaves nothing to choose."""
     name = rule.scheme or (None if rule.bits else settings.scheme)
     if name is None or name not in FIXED_SCHEMES:
@@ -79,14 +81,16 @@ def _fixed_scheme(settings: Settings, facts: ModelFacts, rule: Rule) -> Scheme |
         check_scheme(name, None, rule.group_size, rule.asymmetric)
     except ValueError as error:
         raise RayquantError(f"The rule for {rule.match} needs a scheme or bits of its own: {error}.") from None
-    return replace(FIXED_SCHEMES[name], scale_dtype=facts.dtype)
+    return replace(FIXED_SCHEMES[name], scale_dtype=model_info.dtype)
 
 
-def _free_scheme(settings: Settings, job: Scheme, rule: Rule, is_expert: bool, is_end: bool) -> Scheme:
+def _free_scheme(settings: Settings, job: Scheme, rule: Rule, is_expert: bool, is_embedding_or_head: bool) -> Scheme:
     bits = bits_of(rule.scheme) if rule.scheme else rule.bits or job.bits
     symmetric = job.symmetric if rule.asymmetric is None else not rule.asymmetric
     # vLLM has no W4A8 kernel for routed experts.
-    has_w4a8_kernel = bits == 4 and symmetric and not is_end and (not is_expert or settings.format == "qqq")
+    has_w4a8_kernel = (
+        bits == 4 and symmetric and not is_embedding_or_head and (not is_expert or settings.format == "qqq")
+    )
     activations: Activations | None = job.activations if has_w4a8_kernel and not rule.scheme else None
     if job.grid == "fp8" and is_expert:
         # The engines have no kernel for FP8 experts with 16-bit activations.
@@ -107,13 +111,13 @@ def _module_recipe(settings: Settings, rule: Rule, scheme: Scheme, is_calibrated
     return ModuleRecipe(method, scheme, own["clip"], own["weight_term"], trains)
 
 
-def _end_rules(settings: Settings, facts: ModelFacts) -> dict[End, Rule]:
-    embedding, head = facts.ends
+def _embedding_and_head_rules(settings: Settings, model_info: ModelInfo) -> dict[EmbeddingOrHead, Rule]:
+    embedding, head = model_info.embedding_and_head
     rules = {}
     if settings.embedding_bits:
         if settings.format == FP8_FORMAT:
             raise RayquantError("The embedding cannot be quantized in FP8.")
-        if any(layer.reads_embedding for layer in facts.layers):
+        if any(layer.reads_embedding for layer in model_info.layers):
             raise RayquantError("The embedding cannot be quantized in a model whose layers read it too.")
         # vLLM's lookup ignores zero points.
         rules[embedding] = Rule(match=embedding.module, bits=settings.embedding_bits, asymmetric=False)
