@@ -46,7 +46,7 @@ _QUIET = {
     # A failed task's error is also in each of its payloads, which nobody reads.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
-# Older releases have no token. For a newer one, tests/test_loopback.py has to show that it stays on loopback.
+# Older releases have no token. For a newer one, tests/cluster/test_loopback.py has to show that it stays on loopback.
 _PRIVATE_VERSIONS = (2, 52), (2, 61)
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OWN_NODES = {

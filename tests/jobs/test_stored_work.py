@@ -1,0 +1,78 @@
+"""stored_job/ holds a random model of width 32, its rows, and a job that an earlier rayquant stopped after layer 0.
+
+It stands for the work that users have on disk, so it is never made anew. Its manifests carry no format version.
+"""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+
+import in_process
+import pytest
+from outputs import digests
+from paths import SUPPORT
+
+from rayquant import RayquantError, Stage, status
+from rayquant.actors.private_cluster import private_cluster
+from rayquant.pipeline.state.format_version import FORMAT_VERSION
+from rayquant.settings import Settings
+
+MODIFIED_NS = 10**18
+
+
+@pytest.fixture
+def stored(tmp_path):
+    root = shutil.copytree(SUPPORT / "stored_job", tmp_path / "job")
+    # The source's identity includes this time, which git does not keep.
+    os.utime(root / "model" / "model.safetensors", ns=(MODIFIED_NS, MODIFIED_NS))
+    return root
+
+
+def resume(root, **settings):
+    data = {"calibration": root / "rows.jsonl", "samples": 3}
+    return in_process.quantize(root / "model", root / "out", work_dir=root / "work", **data | settings)
+
+
+def edit_json(file, change):
+    change(content := json.loads(file.read_text()))
+    file.write_text(json.dumps(content))
+
+
+def test_older_work_resumes_from_its_layer_and_its_activations(stored, stages):
+    def on_this_machine(plan):
+        """Activations that were saved on other hardware would be dropped."""
+        plan["execution"] = asdict(planner.plan(private_cluster(Settings(**in_process.ALONE))).execution)
+
+    unbroken = in_process.quantize(stored / "model", stored / "unbroken", calibration=stored / "rows.jsonl", samples=3)
+    planner = unbroken.planner
+    edit_json(stored / "work" / "plan.json", on_this_machine)
+    stages.clear()
+    assert status(stored / "out").committed_layers == 1
+    summary = resume(stored).summary
+    assert Stage("restoring activations") in stages
+    assert {stage.layer for stage in stages} == {None, 1}
+    assert [record.module for record in summary.report.records] == [r.module for r in unbroken.summary.report.records]
+    assert summary.finished
+    assert summary.report.checks[-1].error < 3 * unbroken.summary.report.checks[-1].error
+
+
+@pytest.mark.parametrize("folder", ["layer-0000", "activations-0001"])
+def test_a_newer_manifest_is_refused_and_left_alone(stored, folder):
+    newer = {"format_version": FORMAT_VERSION + 1, "parts": "of another shape"}
+    (stored / "work" / folder / "manifest.json").write_text(json.dumps(newer))
+    before = digests(stored, "*")
+    with pytest.raises(
+        RayquantError, match=rf"{folder}/manifest.json has format version {FORMAT_VERSION + 1}.*upgrade"
+    ):
+        resume(stored)
+    assert digests(stored, "*") == before
+
+
+def test_new_manifests_carry_the_version_and_give_the_status(stored):
+    out = stored / "new"
+    in_process.quantize(stored / "model", out, calibration=stored / "rows.jsonl", stop_after_layer=0)
+    versions = [json.loads(file.read_text())["format_version"] for file in out.rglob("manifest.json")]
+    assert versions == [FORMAT_VERSION] * 2
+    (out / "rayquant-progress.json").unlink()
+    assert (status(out).committed_layers, status(out).layers) == (1, 2)
