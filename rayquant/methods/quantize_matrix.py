@@ -139,9 +139,10 @@ class MatrixSolver:
         statistics: Statistics | None,
         feeds_softmax: Tensor | None,
     ) -> Solution:
-        if self.method.solve is None or statistics is None:
+        if self.method.solve is None:
             return Solution(round_to_nearest(weight, self.scheme), [""] * len(weight))
-        solution = self.method.solve(self.problem(weight, statistics, feeds_softmax))
+        problem = self.problem(weight.float(), statistics or Statistics.data_free(weight), feeds_softmax)
+        solution = self.method.solve(problem)
         for index, matrix in enumerate(matrices):
             if self.skips_solver(matrix):
                 solution.weight.put(index, round_to_nearest(weight[index], self.scheme))

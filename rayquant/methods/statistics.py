@@ -43,6 +43,13 @@ class Statistics:
         return replace(cls.of(inputs), magnitude=inputs.abs().sum(0, dtype=torch.float32)[None])
 
     @classmethod
+    def data_free(cls, weight: Tensor) -> "Statistics":
+        """For matrices [B, N, K] whose inputs are unknown, and so count as independent and equally strong."""
+        count, _, columns = weight.shape
+        identity = torch.eye(columns, device=weight.device).expand(count, -1, -1)
+        return cls(identity, None, torch.zeros(count, dtype=torch.int64, device=weight.device))
+
+    @classmethod
     def stack(cls, parts: Sequence["Statistics"]) -> "Statistics":
         return parts[0] if len(parts) == 1 else cls._combined(parts, lambda tensors: torch.cat(list(tensors)))
 

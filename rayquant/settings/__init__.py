@@ -27,6 +27,7 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("method", "qqq"): {"format": "qqq"},
 }
 _IMPLIED |= {("scheme", name): {"bits": bits_of(name)} for name in (*WEIGHT_ONLY_BITS, *FIXED_SCHEMES)}
+_PAIRED_METHODS = ("refined", "tuned", "paroquant", "qqq")
 _FORMATS_OF = {"paroquant": ("paroquant",), "qqq": ("qqq", "compressed-tensors")}
 _CHECKPOINT_REVISION = "The branch, tag or commit of a checkpoint on the hub. By default main."
 _MAX_SECONDS = 10**9
@@ -314,7 +315,7 @@ class ResultSettings(BaseModel):
             raise ValueError(f"{self.method} is written only in the {' or '.join(formats)} format, not {self.format}")
         if self.method == "qqq" and (self.bits != 4 or self.asymmetric):
             raise ValueError("qqq has symmetric 4-bit weights, so bits and asymmetric cannot be set")
-        if self.train and self.method in ("gptq", "awq", "rtn"):
+        if self.train and self.method not in _PAIRED_METHODS:
             raise ValueError(f"training needs both models' activations, which {self.method} does not carry")
         if self.adapter_rank and (self.format == FP8_FORMAT or not self.rounding):
             raise ValueError("an adapter corrects only weights that are rounded to integers")

@@ -35,7 +35,7 @@ class LocalExecutor:
         return self._cluster.workers
 
     def assign(self, assignment: Assignment) -> None:
-        self.worker = Worker(assignment, self._backend, _fetch, _NODE)
+        self.worker = Worker(assignment, self._backend, fetch_in_process, _NODE)
 
     def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run(job)
@@ -55,5 +55,5 @@ class LocalExecutor:
             self.worker.close()
 
 
-def _fetch(handles: Sequence[Stored[Any]]) -> list[Any]:
+def fetch_in_process(handles: Sequence[Stored[Any]]) -> list[Any]:
     return [stored.reference for stored in handles]

@@ -96,6 +96,10 @@ class Worker:
         )
         yield Reply(*pickle_without(Stored, result), usage, (*failed_checks, *self._notices))
 
+    def wait_for_uploads(self) -> None:
+        if self._copies:
+            self._copies.submit(lambda: None).result()
+
     def close(self) -> None:
         self._reader.close()
         if self._copies:

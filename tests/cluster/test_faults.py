@@ -152,7 +152,7 @@ def test_an_error_in_one_group_stops_the_others_and_keeps_earlier_layers(job, fa
     faults.at("solving experts", 1, inside=after_call(SWEEP, raising(error), calls=range(1, 99)))
     with pytest.raises(RayquantError, match=rf"While solving experts \d-\d in layer 1: {message}\."):
         job.run(workers=1)
-    assert sum(count for (name, layer), count in faults.calls.items() if "experts" in name and layer == 1) == 1
+    assert sum(count for (name, layer), count in faults.calls.items() if "solving experts" in name and layer == 1) == 1
     found = status(job.out)
     assert (found.state, found.committed_layers) == ("failed", 1)
     assert message in found.message
@@ -227,7 +227,7 @@ def test_nan_in_the_activations_is_named(job, faults):
     def poisoned(run):
         def forward(context):
             outputs = run(context)
-            context.outputs[0].make()[0].state.value[0, 0] = torch.nan
+            context.outputs[0].make()[0].state[0, 0] = torch.nan
             return outputs
 
         return forward
@@ -243,9 +243,9 @@ def test_writing_to_received_activations_leaves_the_stored_ones_alone(job, fault
     def scribbling(run):
         def observe(context):
             shard = context.call.task.original.inputs.shards[0]
-            before = context.store.get(shard)[0].state.value.clone()
-            context.store.get(shard)[0].state.value.zero_()
-            assert torch.equal(context.store.get(shard)[0].state.value, before)
+            before = context.store.get(shard)[0].state.clone()
+            context.store.get(shard)[0].state.zero_()
+            assert torch.equal(context.store.get(shard)[0].state, before)
             return run(context)
 
         return observe
