@@ -118,7 +118,7 @@ class Report:
     records: tuple[LinearRecord, ...]
     checks: tuple[LayerCheck, ...]
     scores: Scores | None
-    """Of the check rows."""
+    """Of the held-out rows."""
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """The time of the actors' tasks, summed over the actors and over the job's runs."""
 

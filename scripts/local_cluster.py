@@ -14,7 +14,8 @@ class LocalCluster:
     def __init__(self, home: Path, head: dict[str, Any]) -> None:
         from ray.cluster_utils import Cluster
 
-        self.home, self.cluster = home, Cluster()
+        self.home = home
+        self.cluster = Cluster()
         self.head = self.add_node(include_dashboard=False, **head)
         self.address: str = self.cluster.address
 

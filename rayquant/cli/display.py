@@ -82,10 +82,10 @@ class ProgressDisplay:
                 self._time_left = f", {_duration(seconds_left)} left" if seconds_left else ""
                 self._bar.update(self._task, completed=layer + 1)
                 if self._layer_lines:
-                    facts = [f"layer {layer}: committed ({layer + 1}/{self._layers})"]
-                    facts += [f"check rows: {_drift(check)}"] if check else []
-                    facts += [f"{fallbacks} fallbacks"] if fallbacks else []
-                    self._say(", ".join(facts) + self._time_left)
+                    pieces = [f"layer {layer}: committed ({layer + 1}/{self._layers})"]
+                    pieces += [_drift(check)] if check else []
+                    pieces += [f"{fallbacks} fallbacks"] if fallbacks else []
+                    self._say(", ".join(pieces) + self._time_left)
 
     def _say(self, text: str) -> None:
         self._last_line = time.monotonic()
@@ -121,7 +121,7 @@ def _finished_lines(summary: Summary) -> list[str]:
         lines += [f"Fallback for {count:,} linears: {kind}." for kind, count in kinds.items()]
         lines.append("See rayquant-report.html there; each linear has a row in rayquant-report.parquet.")
     if scores := summary.report.scores:
-        lines.append(f"Check rows ({summary.check_origin}): {_scores(scores)}.")
+        lines.append(f"Held-out set ({summary.check_origin}): {_scores(scores)}.")
     return lines
 
 
@@ -147,9 +147,9 @@ def status_lines(status: Status) -> list[str]:
     if status.message:
         lines.append(status.message)
     if status.check:
-        lines.append(f"Check rows after layer {status.check.layer}: {_drift(status.check)}.")
+        lines.append(f"After layer {status.check.layer}: {_drift(status.check)}.")
     if status.scores:
-        lines.append(f"Check rows: {_scores(status.scores)}.")
+        lines.append(f"Held-out set: {_scores(status.scores)}.")
     return lines
 
 
@@ -189,7 +189,8 @@ def evaluation_lines(evaluation: Evaluation) -> list[str]:
 
 
 def _drift(check: LayerCheck) -> str:
-    return f"error {check.error:.4f}" + ("" if check.routing is None else f", routing agreement {check.routing:.1%}")
+    routing = "" if check.routing is None else f", routing agreement {check.routing:.1%}"
+    return f"hidden-state error {check.error:.4f}{routing}"
 
 
 def _scores(scores: Scores) -> str:

@@ -10,7 +10,7 @@ from rayquant.formats.codecs import modelopt_config, scaled_floats
 from rayquant.formats.codecs.base import Codec
 from rayquant.formats.containers.safetensors import Entry, Padding
 from rayquant.formats.registry import format_of
-from rayquant.kernels.decode import Block
+from rayquant.kernels.quantizers.decode import Block
 
 Quantization = Mapping[str, Any]
 READ_METHODS = (

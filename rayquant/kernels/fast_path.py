@@ -55,6 +55,7 @@ class FastPath(Generic[Function]):
 
     def _checked(self, device: torch.device, variant: tuple[Hashable, ...]) -> Function:
         if isinstance(self.fast, str) and not find_spec("triton"):
+            failed_checks.add(f"Triton is not installed, so plain torch runs on {device.type}, which is slower.")
             return self.plain
         try:
             function = resolve_name(f"rayquant.kernels.gpu.{self.fast}") if isinstance(self.fast, str) else self.fast

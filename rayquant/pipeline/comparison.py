@@ -1,4 +1,4 @@
-"""Following the same rows through the source and through a quantized model, for `eval` and for a job's check rows."""
+"""Following the same rows through the source and a quantized model, for `eval` and for a job's held-out set."""
 
 import math
 from collections.abc import Awaitable, Sequence

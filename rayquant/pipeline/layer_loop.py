@@ -81,7 +81,7 @@ class LayerLoop:
         return activations
 
     async def _restore(self) -> tuple[int, Activations]:
-        """The layer that the activations are the inputs of, and those. The check rows' go to `_checks`."""
+        """The layer that the activations are the inputs of, and those. The held-out rows' go to `_checks`."""
         tasks = self._tasks
         check_groups = [range(len(self._check_shards))] if self._check_shards else []
         while save := await tasks.in_storage_thread(self.work.latest_save):
@@ -169,11 +169,11 @@ async def convert(tasks: Dispatcher, layer: int | None, conversions: Sequence[Co
 def stop_if_blown_up(commit: Commit, settings: Settings) -> None:
     if (check := commit.check) and check.error > settings.max_check_error:
         raise RayquantError(
-            f"After layer {check.layer} the check rows' hidden states are off by {check.error:.0%}, so the model "
+            f"After layer {check.layer} the hidden states are off by {check.error:.0%}, so the model "
             "would be broken; use more bits or smaller groups, or go on from here with a higher --max-check-error."
         )
     if commit.scores and not commit.scores.kl <= settings.max_check_kl:
         raise RayquantError(
-            f"The check rows' KL from the source is {commit.scores.kl:.3g}, so the model would be broken; "
+            f"The final KL from the source is {commit.scores.kl:.3g}, so the model would be broken; "
             "use more bits or smaller groups, or finish it as it is with a higher --max-check-kl."
         )

@@ -55,7 +55,7 @@ def job_facts(report: Report, provenance: Provenance) -> dict[str, str]:
         mean = fmean(record.error for record in records)
         facts["Relative error"] = f"mean {mean:.4f}, worst {worst.error:.4f} in {worst.module}"
         facts["Fallbacks"] = f"{sum(bool(record.fallback) for record in records):,} of {len(records):,} linears"
-    facts["Check rows"] = provenance.check_origin or "none, so the result was not compared with the source"
+    facts["Checked on"] = provenance.check_origin or "none, so the result was not compared with the source"
     if not score_facts(report):
         facts["Score"] = "none, for want of enough held-out rows; rayquant eval gives one"
     return facts

@@ -337,12 +337,12 @@ class Settings(ClusterSettings, ResultSettings):
         description="A file, a folder or a hub data set of text, chats or input_ids; repeat it to mix several. "
         "By default a model that fits one actor samples its own text.",
     )
-    eval_text: Sources = Field((), description="Data to take the check rows from. By default they are spare rows.")
+    eval_text: Sources = Field((), description="Data to take the held-out rows from. By default they are spare rows.")
     max_check_error: float = Field(
-        1.0, gt=0, description="Stop, resumably, if the check rows' hidden states are off by more than this share."
+        1.0, gt=0, description="Stop, resumably, if the held-out rows' hidden states are off by more than this share."
     )
     max_check_kl: float = Field(
-        1.0, gt=0, description="Stop, resumably, if the final KL on the check rows is above this."
+        1.0, gt=0, description="Stop, resumably, if the final KL on the held-out rows is above this."
     )
     work_dir: Location = Field(
         None, description="Where committed layers wait until the job ends. By default a hidden folder in OUT."

@@ -1,48 +1,39 @@
-"""Time whole commands one after another, ours and other tools', and then each stage of ours against its floor.
+"""Time whole commands one after another, rayquant's and other tools', and show where rayquant's time goes.
 
 python scripts/benchmarks/compare_tools.py MODEL ROWS.jsonl rayquant:gptq llmcompressor:gptq \\
     --python llmcompressor=VENV/bin/python --group-size 64 --asymmetric --text test.txt --section smollm2-135m
 
-Seconds run from the start of a process to its exit, so ours include starting and stopping Ray. Memory is the highest
-total, over a command's processes, of their proportional set sizes, which count a shared page once.
+Seconds run from the start of a process to its exit, so rayquant's include starting and stopping Ray. Memory is the
+highest total, over a command's processes, of their proportional set sizes, which count a shared page once.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from floors import STAGES, Rates, floors, stage_of
 from tables import publish, table
 
 import rayquant
-from rayquant.actors.private_cluster import private_cluster
-from rayquant.pipeline.planning.planner import Planner
-from rayquant.pipeline.source import Source
-from rayquant.settings import Settings, parse
+from rayquant.pipeline.output.report import read_report
+from rayquant.storage import Folder
 
 # Reading a process's pages holds up its allocations, so memory is sampled seldom.
 SAMPLE_SECONDS = 3.0
 
 
-def settings_for(method: str, args: argparse.Namespace) -> dict:
-    scheme = {"bits": args.bits, "group_size": args.group_size, "asymmetric": args.asymmetric}
-    return {"calibration": args.rows, "method": method, **scheme}
-
-
 def command_for(tool: str, method: str, out: Path, args: argparse.Namespace) -> list[str]:
-    flags = [args.model, str(out)]
-    for name, value in settings_for(method, args).items():
-        flags += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)] if value else []
+    flags = [args.model, str(out), "--calibration", str(args.rows), "--method", method]
+    flags += ["--bits", str(args.bits), "--group-size", str(args.group_size)]
+    if args.asymmetric:
+        flags.append("--asymmetric")
     if tool == "rayquant":
-        own = ["--samples", str(len(args.rows.read_text().splitlines())), "--trace", f"{out}.json"]
-        return [sys.executable, "-m", "rayquant", "quantize", *flags, *own]
+        samples = len(args.rows.read_text().splitlines())
+        return [sys.executable, "-m", "rayquant", "quantize", *flags, "--samples", str(samples)]
     pythons = dict(pair.split("=", 1) for pair in args.python)
     return [pythons.get(tool, sys.executable), str(Path(__file__).with_name("run_peer.py")), tool, *flags]
 
@@ -58,7 +49,8 @@ def memory_of(root: psutil.Process) -> int:
 
 def measure(command: list[str], log: Path) -> tuple[float, int]:
     """Seconds and peak bytes."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         while True:
@@ -69,25 +61,9 @@ def measure(command: list[str], log: Path) -> tuple[float, int]:
             peak = max(peak, memory_of(process))
 
 
-def stage_cells(method: str, trace: Path, seconds: float, rates: Rates, args: argparse.Namespace) -> dict[str, str]:
-    """For an average actor. Tasks that only move bytes run beside the others, and are left out."""
-    samples = len(args.rows.read_text().splitlines())
-    settings = parse(Settings, settings_for(method, args) | {"samples": samples})
-    planner, cluster = Planner(settings, Source.open(args.model, download=True)), private_cluster(settings)
-    head = planner.model_info.candidate_of(planner.model_info.embedding_and_head[1])
-    lengths = max(planner.data.lengths, default=0), [len(row) for row in planner.data.rows.checks]
-    least = floors(planner.plan(cluster), *lengths, head.rows * head.columns, rates)
-    tasks = [
-        one for one in json.loads(trace.read_text())["traceEvents"] if one["ph"] == "X" and one["cat"] != "storage"
-    ]
-    span = (max(task["ts"] + task["dur"] for task in tasks) - min(task["ts"] for task in tasks)) / 1e6
-    busy = Counter()
-    for task in tasks:
-        busy[stage_of(task["name"])] += task["dur"] / 1e6 / cluster.workers
-    cells = dict.fromkeys(STAGES, "") | {stage: f"{spent:.1f}" for stage, spent in busy.items()}
-    cells |= {stage: f"{busy[stage]:.1f} / {floor / cluster.workers:.1f}" for stage, floor in least.items()}
-    whole = f"{seconds:.1f} / {least.total() / cluster.workers:.1f}"
-    return cells | {"idle": f"{span - busy.total():.1f}", "start and end": f"{seconds - span:.1f}", "all": whole}
+def stage_cells(out: Path) -> dict[str, str]:
+    """The tasks' seconds, summed over the actors."""
+    return {stage: f"{seconds:.1f}" for stage, seconds in read_report(Folder.at(out)).stage_seconds.items()}
 
 
 def main() -> None:
@@ -103,7 +79,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="leave the checkpoints and logs in this folder")
     parser.add_argument("--section", help="also write the tables into this section of docs/benchmarks.md")
     args = parser.parse_args()
-    rates, runs, stages = Rates.measured(), [], []
+    runs = []
+    stages = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
@@ -118,10 +95,8 @@ def main() -> None:
             runs.append(run)
             print(run, file=sys.stderr, flush=True)
             if tool == "rayquant":
-                stages.append(
-                    {"Seconds / floor": method} | stage_cells(method, Path(f"{out}.json"), seconds, rates, args)
-                )
-    publish(f"{table(runs)}\n\n{table(stages)}\n\nFloors at {rates}." if stages else table(runs), args.section)
+                stages.append({"Seconds": method} | stage_cells(out))
+    publish("\n\n".join(table(rows) for rows in (runs, stages) if rows), args.section)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def loaded(loader: str, folder: str) -> torch.nn.Module:
 @torch.no_grad()
 def measure(loader: str, folder: str) -> str:
     """The best of three, since the first may compile or repack."""
-    model, times = loaded(loader, folder), []
+    model = loaded(loader, folder)
+    times = []
     for _ in range(3):
         started = time.perf_counter()
         model.generate(torch.arange(100, 108)[None], min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False)

@@ -1,101 +1,176 @@
-"""Quantize one MoE layer of DeepSeek-V3's shape from random FP8 weights, and print its GPU-seconds as JSON lines.
+"""Try rayquant on this machine's GPU before you rent a cluster. It prints a JSON line for each step.
 
-python scripts/benchmarks/gpu_benchmark.py [--small] [--methods gptq refined] [--folder FOLDER] [NAME=VALUE ...]
+    python scripts/benchmarks/gpu_benchmark.py [--steps STEP ...] [--rows 128] [--folder FOLDER] [NAME=VALUE ...]
+
+kernels   compares each Triton kernel with plain torch
+compare   quantizes a small MoE on the GPU and on the CPU, and compares their errors
+layer     times one MoE layer of DeepSeek-V3's shape, from random FP8 weights, as a whole job on Ray
+profile   lists the GPU's busiest kernels in an eighth of that layer
 
 GPU-seconds are the time that the layer's tasks hold an actor, with their reads and transfers.
 """
 
 import argparse
 import json
-import re
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import random_model
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import rayquant
-from rayquant.events import Event, Notice, TaskDone
+from rayquant.events import Event, Notice, Summary, TaskDone
+from rayquant.pipeline.local import quantize_locally
+from rayquant.testing.kernel_variants import ALL_VARIANTS
+
+HAS_GPU = torch.cuda.is_available()
+SPARE_ROWS = 8  # for the job's held-out set
+# A tie that is broken the other way changes the rest of its row, so only the errors' size can agree.
+ERROR_TOLERANCE = 0.03
+PROFILED_SHARE = 8
+LISTED_KERNELS = 12
+Figures = Iterator[dict[str, Any]]
 
 
-class Size(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     shape: str
     experts: int
     rows: int
     seq_len: int
-    goals: dict[str, int]
-    """GPU-seconds on an H100, by method."""
 
 
-FULL = Size("deepseek-v3", 256, 512, 4096, {"gptq": 120, "refined": 240})
-SMALL = Size("small-moe", 16, 8, 256, {})
-SPARE_ROWS = 8  # for the job's own checks
+FULL = Layer("deepseek-v3", experts=256, rows=128, seq_len=4096)
+SMALL = Layer("small-moe", experts=16, rows=8, seq_len=256)
+TINY = Layer("tiny-moe", experts=16, rows=8, seq_len=32)
 
 
-def write_inputs(size: Size, folder: Path) -> tuple[Path, Path]:
-    """A second layer, which is never run, makes the job pass its activations through the first."""
-    model = folder / "model"
-    random_model.write_model(size.shape, model, 2, size.experts, fp8=True, hollow_layers=[1])
-    return model, random_model.write_rows(model, folder / "rows.jsonl", size.rows + SPARE_ROWS, size.seq_len)
+@dataclass
+class Benchmark:
+    small: Layer
+    full: Layer
+    methods: list[str]
+    settings: dict[str, str]
+    folder: Path
+
+    def kernels(self) -> Figures:
+        device = torch.device("cuda", 0)
+        for path, variants in ALL_VARIANTS.items():
+            failed = [variant for variant in variants if path.on(device, *variant) is path.plain]
+            yield {"kernel": path.fast, "variants": len(variants), "passed": not failed}
+
+    def compare(self) -> Figures:
+        for method in self.methods:
+            on_gpu = _errors(self._quantize(quantize_locally, self.small, method))
+            on_cpu = _errors(self._quantize(quantize_locally, self.small, method, device="cpu"))
+            agree = all(abs(on_gpu[name] / on_cpu[name] - 1) < ERROR_TOLERANCE for name in on_cpu)
+            yield {"method": method, "GPU": on_gpu, "CPU": on_cpu, "passed": agree}
+
+    def layer(self) -> Figures:
+        for method in self.methods:
+            events: list[Event] = []
+            summary = self._quantize(rayquant.quantize, self.full, method, on_event=events.append)
+            tasks = [event for event in events if isinstance(event, TaskDone)]
+            stages = Counter[str]()
+            for task in tasks:
+                if task.stage.layer == 0 and task.role != "storage":
+                    stages[task.stage.kind or task.stage.name] += task.seconds
+            routed = [record.tokens for record in summary.report.records if record.expert is not None]
+            yield {
+                "method": method,
+                "GPU-seconds": round(stages.total(), 1),
+                "seconds on the clock": round(summary.seconds, 1),
+                "tokens": summary.tokens,
+                "fewest and most tokens for an expert": [min(routed), max(routed)],
+                "peak GiB": round(max(task.peak_memory_bytes for task in tasks) / 2**30, 1),
+                "by stage": {name: round(seconds, 1) for name, seconds in stages.most_common()},
+                "notices": [event.message for event in events if isinstance(event, Notice)],
+            }
+
+    def profile(self) -> Figures:
+        part = replace(
+            self.full,
+            experts=max(SMALL.experts, self.full.experts // PROFILED_SHARE),
+            rows=max(SMALL.rows, self.full.rows // PROFILED_SHARE),
+        )
+        self._inputs(part)
+        for method in self.methods:
+            with profile(activities=[ProfilerActivity.CUDA if HAS_GPU else ProfilerActivity.CPU]) as profiler:
+                self._quantize(quantize_locally, part, method)
+            seconds = Counter[str]()
+            launches = 0
+            # Far quicker than `key_averages`, which builds a tree of all the events first.
+            for event in profiler.profiler.kineto_results.events():
+                if event.device_type() == (DeviceType.CUDA if HAS_GPU else DeviceType.CPU):
+                    seconds[event.name()[:120]] += event.duration_ns() / 1e9
+                    launches += 1
+            yield {
+                "method": method,
+                "launches": launches,
+                "seconds in kernels and copies": round(seconds.total(), 2),
+                "busiest": {name: round(spent, 3) for name, spent in seconds.most_common(LISTED_KERNELS)},
+            }
+
+    def _quantize(self, quantize: Callable[..., Summary], layer: Layer, method: str, **settings: Any) -> Summary:
+        model, rows = self._inputs(layer)
+        settings |= {"method": method, "calibration": rows, "samples": layer.rows, "seq_len": layer.seq_len}
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            settings |= {"stop_after_layer": 0, "spill_dir": folder}
+            summary = quantize(model, Path(folder, "out"), **self.settings | settings)
+        torch.cuda.empty_cache()
+        return summary
+
+    def _inputs(self, layer: Layer) -> tuple[Path, Path]:
+        """A second layer, which is never run, makes the job pass its activations through the first."""
+        model = self.folder / f"{layer.shape}-{layer.experts}-{layer.rows}"
+        rows = model.with_suffix(".jsonl")
+        if not model.exists():
+            random_model.write_model(layer.shape, model, 2, layer.experts, fp8=True, hollow_layers=[1])
+            random_model.write_rows(model, rows, layer.rows + SPARE_ROWS, layer.seq_len)
+            torch.cuda.empty_cache()
+        return model, rows
 
 
-def measure(model: Path, size: Size, settings: dict[str, Any]) -> dict[str, Any]:
-    tasks: list[TaskDone] = []
-
-    def listen(event: Event) -> None:
-        if isinstance(event, TaskDone):
-            tasks.append(event)
-        elif isinstance(event, Notice):
-            print(event.message, file=sys.stderr)
-
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
-        summary = rayquant.quantize(model, Path(folder, "out"), on_event=listen, stop_after_layer=0, **settings)
-    stages = seconds_by_stage(tasks)
-    routed = [record.tokens for record in summary.report.records if record.expert is not None]
+def _errors(summary: Summary) -> dict[str, float]:
     return {
-        "method": settings["method"],
-        "GPU-seconds": round(stages.total(), 1),
-        "goal on an H100": size.goals.get(settings["method"]),
-        "seconds on the clock": round(summary.seconds, 1),
-        "tokens": summary.tokens,
-        "fewest and most tokens for an expert": [min(routed), max(routed)],
-        "peak GiB": round(max(task.peak_memory_bytes for task in tasks) / 2**30, 1),
-        "by stage": {name: round(seconds, 1) for name, seconds in stages.most_common()},
+        "mean error of a linear": round(fmean(record.error for record in summary.report.records), 5),
+        "error of the hidden states": round(summary.report.checks[-1].error, 5),
     }
 
 
-def seconds_by_stage(tasks: Iterable[TaskDone]) -> Counter[str]:
-    stages = Counter[str]()
-    for task in tasks:
-        if task.stage.layer == 0 and task.role != "storage":
-            stages[re.sub(r" [\d-]+$", "", task.stage.name)] += task.seconds
-    return stages
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    steps = ["kernels", "compare", "layer", "profile"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="further settings of the jobs")
-    parser.add_argument("--small", action="store_true", help="a layer that a CPU can do")
-    parser.add_argument("--methods", nargs="+", default=list(FULL.goals))
+    parser.add_argument("--steps", nargs="+", choices=steps, default=steps if HAS_GPU else steps[1:])
+    parser.add_argument("--methods", nargs="+", default=["gptq", "refined"])
+    parser.add_argument("--rows", type=int, default=FULL.rows, help=f"of {FULL.seq_len} tokens, for the timed layer")
+    parser.add_argument("--tiny", action="store_true", help="only to see that this script runs; it needs no GPU")
     parser.add_argument("--folder", type=Path, help="on a fast disk, for temporary files")
     args = parser.parse_intermixed_args()
-    if not (args.small or torch.cuda.is_available()):
-        parser.error("the full size needs a GPU; try --small")
-    size, started = SMALL if args.small else FULL, time.monotonic()
+    if not (args.tiny or HAS_GPU):
+        parser.error("torch sees no CUDA device")
+    layers = (TINY, TINY) if args.tiny else (SMALL, replace(FULL, rows=args.rows))
+    settings = dict(pair.split("=", 1) for pair in args.settings)
+    print(json.dumps({"device": torch.cuda.get_device_name() if HAS_GPU else "cpu", "torch": torch.__version__}))
+    started = time.monotonic()
+    passed = True
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        model, rows = write_inputs(size, Path(folder))
-        torch.cuda.empty_cache()
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-        print(json.dumps({"device": device, "seconds to write the model": round(time.monotonic() - started, 1)}))
-        settings = {"calibration": rows, "samples": size.rows, "seq_len": size.seq_len, "spill_dir": folder}
-        settings |= dict(pair.split("=", 1) for pair in args.settings)
-        for method in args.methods:
-            print(json.dumps(measure(model, size, settings | {"method": method})), flush=True)
+        benchmark = Benchmark(*layers, args.methods, settings, Path(folder))
+        for step in args.steps:
+            for figures in getattr(benchmark, step)():
+                print(json.dumps({"step": step, "at second": round(time.monotonic() - started)} | figures), flush=True)
+                passed &= figures.get("passed", True)
+    if not passed:
+        sys.exit("A check failed; the lines above say which.")
 
 
 if __name__ == "__main__":

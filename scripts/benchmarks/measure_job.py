@@ -8,6 +8,7 @@ resident pages without the object store's, and the store's is the pages of its f
 """
 
 import argparse
+import itertools
 import json
 import math
 import re
@@ -39,11 +40,13 @@ def kilobytes(path: str) -> dict[str, int]:
 class MemoryWatch(threading.Thread):
     def __init__(self, spill: Path) -> None:
         super().__init__(daemon=True)
-        self.spill, self.peaks = spill, Counter[str]()
+        self.spill = spill
+        self.peaks = Counter[str]()
 
     def run(self) -> None:
-        driver, processes = psutil.Process(), []
-        for tick in range(10**9):
+        driver = psutil.Process()
+        processes = []
+        for tick in itertools.count():
             with suppress(OSError, psutil.Error):
                 if tick % 10 == 0:
                     processes = [(process.pid, process.name()) for process in (driver, *driver.children(True))]
@@ -68,17 +71,18 @@ class MemoryWatch(threading.Thread):
 
 
 def needed_bytes(model: Folder, out: Folder, nodes: int, tokens: int, groups: int) -> tuple[float, float]:
-    """What `refined` has to read and to receive on each node, with lanes and expert groups shared evenly.
+    """What `refined` has to read and to receive on each node, with shards and experts shared evenly.
 
-    A node reads each layer's source and packed weights to advance, and its share of them to solve experts and to follow
-    the check rows. For each of its groups it receives, as three bf16 matrices, the other nodes' tokens that go to any
-    of the group's experts. It also receives its share of the nine Gram-sized matrices of a layer.
+    A node reads each layer's source and packed weights for the forward pass, and its share of them for the experts
+    and the held-out set. For each of its groups it receives, as three bf16 matrices, the other nodes' tokens that go to
+    any of the group's experts. It also receives its share of the nine matrices of a Hessian's size.
     """
     config = json.loads(model.read("config.json"))
     source, packed = ({k: e for k, e in read_model_headers(f).items() if ".layers." in k} for f in (model, out))
     experts = sum(entry.nbytes for key, entry in source.items() if ".experts." in key)
     weights = sum(entry.nbytes for entries in (source, packed) for entry in entries.values())
-    count, top_k = config.get("num_local_experts") or config["num_experts"], config["num_experts_per_tok"]
+    count = config.get("num_local_experts") or config["num_experts"]
+    top_k = config["num_experts_per_tok"]
     reached = 1 - math.comb(count - count // groups, top_k) / math.comb(count, top_k)
     rows = groups / nodes * tokens * reached * 3 * 2 * config["hidden_size"]
     received = config["num_hidden_layers"] * (rows + 9 * 4 * config["hidden_size"] ** 2) * (nodes - 1) / nodes
@@ -96,10 +100,12 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     settings = {"calibration": args.calibration} | dict(pair.split("=", 1) for pair in args.settings)
     tasks: list[TaskDone] = []
-    marks, notices = {}, []
+    marks = {}
+    notices = []
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         spill = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        watch, nodes = MemoryWatch(spill), []
+        watch = MemoryWatch(spill)
+        nodes = []
         if args.nodes:
             cluster = stack.enter_context(local_cluster(num_cpus=0, object_spilling_directory=str(spill)))
             nodes = [cluster.add_node(num_cpus=1, object_store_memory=2 * GIB) for _ in range(args.nodes)]
@@ -129,8 +135,11 @@ def main() -> None:
 
 
 def figures(args, summary, forecast, tasks: list[TaskDone], marks: dict[str, float], peaks: dict[str, int]) -> dict:
-    span, busy, stages = marks["last"] - marks["first"], Counter(), Counter()
-    read, received = Counter(), Counter()
+    span = marks["last"] - marks["first"]
+    busy = Counter()
+    stages = Counter()
+    read = Counter()
+    received = Counter()
     for task in tasks:
         busy[task.actor] += task.seconds * (task.role != "storage")
         stages[re.sub(r" [\d-]+$", "", task.stage.name)] += task.seconds

@@ -44,10 +44,21 @@ SHAPES = {
         "vocab_size": 49152,
         "num_hidden_layers": 24,
     },
+    # For trying the scripts out.
+    "tiny-moe": QWEN
+    | {
+        "hidden_size": 128,
+        "moe_intermediate_size": 128,
+        "num_attention_heads": 4,
+        "head_dim": 32,
+        "vocab_size": 256,
+        "num_hidden_layers": 2,
+    },
     "deepseek-v3": {"model_type": "deepseek_v3"},
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BLOCK, CHUNK_ROWS = 128, 4096
+BLOCK = 128
+CHUNK_ROWS = 4096
 LAYER_FILE = "layer-{}.safetensors"
 
 
@@ -76,7 +87,7 @@ def write_model(
     config.save_pretrained(folder)
     files: dict[str, dict[str, Entry]] = {}
     for name, blank in model.state_dict().items():
-        file = LAYER_FILE.format(name.split(".")[2]) if ".layers." in name else "outer.safetensors"
+        file = LAYER_FILE.format(name.split(".")[2]) if ".layers." in name else "embedding-and-head.safetensors"
         for key, dtype, size in on_disk(name, tuple(blank.shape), fp8):
             files.setdefault(file, {})[key] = Entry(Folder(str(folder)), file, 0, dtype, size)
     for file, entries in files.items():

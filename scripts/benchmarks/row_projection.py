@@ -1,14 +1,15 @@
-"""Time projecting a 32nd of the rows of a 32768 x 4096 weight, and its scratch memory, beside the whole product.
+"""Time projecting a 32nd of the rows of a weight, and its scratch memory, beside the whole product.
 
-python scripts/benchmarks/row_projection.py
+python scripts/benchmarks/row_projection.py [--rows 32768] [--columns 4096]
 """
 
+import argparse
+import timeit
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
 import torch
-from floors import best_seconds
 from tables import table
 from torch.profiler import ProfilerActivity, profile
 
@@ -18,13 +19,15 @@ from rayquant.methods.rtn import round_to_nearest
 from rayquant.runtime.linear import PackedLinear
 from rayquant.runtime.weights import integer_weight
 
-ROWS, COLUMNS, FIRST_ROW, BATCHES = 32768, 4096, 1000, (8, 128)
+# Not at the edge of any block.
+FIRST_ROW = 1000
+BATCHES = (8, 128)
 
 
-def linears() -> dict[str, torch.nn.Module]:
+def linears(rows: int, columns: int) -> dict[str, torch.nn.Module]:
     from optimum import quanto
 
-    dense = torch.nn.Linear(COLUMNS, ROWS, dtype=torch.bfloat16)
+    dense = torch.nn.Linear(columns, rows, dtype=torch.bfloat16)
     found: dict[str, torch.nn.Module] = {"dense": dense}
     for bits in (4, 3):
         codes = round_to_nearest(dense.weight.float(), Scheme(bits, 128, True))
@@ -43,19 +46,29 @@ def peak_bytes(work: Callable[[], object]) -> int:
     return max(accumulate(event.nbytes() for event in events))
 
 
+def best_seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=5))
+
+
 @torch.no_grad()
-def main() -> None:
-    found, rows = [], slice(FIRST_ROW, FIRST_ROW + ROWS // 32)
-    for name, module in linears().items():
-        found.append({"Weight": name})
+def main(rows: int, columns: int) -> None:
+    stop = FIRST_ROW + rows // 32
+    results = []
+    for name, module in linears(rows, columns).items():
+        result = {"Weight": name}
         for tokens in BATCHES:
-            inputs = torch.randn(tokens, COLUMNS, dtype=torch.bfloat16)
-            whole, part = partial(module, inputs), partial(rayquant.project_rows, module, inputs, rows.start, rows.stop)
-            assert torch.allclose(part(), whole()[:, rows], atol=0.02)
-            found[-1][f"Time, {tokens} tokens"] = f"{best_seconds(part, 5) / best_seconds(whole, 3):.1%}"
-            found[-1][f"Scratch, {tokens} tokens"] = f"{peak_bytes(part) / peak_bytes(whole):.1%}"
-    print(table(found))
+            inputs = torch.randn(tokens, columns, dtype=torch.bfloat16)
+            whole = partial(module, inputs)
+            part = partial(rayquant.project_rows, module, inputs, FIRST_ROW, stop)
+            assert torch.allclose(part(), whole()[:, FIRST_ROW:stop], atol=0.02)
+            result[f"Time, {tokens} tokens"] = f"{best_seconds(part) / best_seconds(whole):.1%}"
+            result[f"Scratch, {tokens} tokens"] = f"{peak_bytes(part) / peak_bytes(whole):.1%}"
+        results.append(result)
+    print(table(results))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, default=32768)
+    parser.add_argument("--columns", type=int, default=4096)
+    main(**vars(parser.parse_args()))

@@ -5,52 +5,50 @@ python scripts/benchmarks/scaling.py FOLDER
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import random_model
+from tables import table
 
 CASES = [(1, 16, 16), (10, 16, 16), (1, 160, 16), (1, 16, 160)]
 """Layers, experts, and rows."""
-ROW_TOKENS = 512
+HELD_OUT_ROWS = 4
 
 
-def main(folder: Path) -> None:
-    columns = (
-        "Layers",
-        "Experts",
-        "Tokens",
-        "Seconds in layers",
-        "GiB beside the store",
-        "Store",
-        "Spill",
-        "Actor",
-        "Planned",
-    )
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for layers, experts, rows in CASES:
-        model, out = folder / f"model-{layers}-{experts}", folder / "out"
-        if not model.exists():
-            random_model.write_model("small-moe", model, layers, experts)
-        data = random_model.write_rows(model, folder / "rows.jsonl", rows + 4, ROW_TOKENS)
-        shutil.rmtree(out, ignore_errors=True)
+def measured(folder: Path, shape: str, seq_len: int, layers: int, experts: int, rows: int) -> dict[str, str]:
+    model = folder / f"{shape}-{layers}-{experts}"
+    if not model.exists():
+        random_model.write_model(shape, model, layers, experts)
+    data = random_model.write_rows(model, folder / "rows.jsonl", rows + HELD_OUT_ROWS, seq_len)
+    with tempfile.TemporaryDirectory(dir=folder) as out:
         command = [sys.executable, Path(__file__).with_name("measure_job.py"), model, out, "--calibration", data]
         found = json.loads(subprocess.run([*command, f"samples={rows}"], check=True, stdout=subprocess.PIPE).stdout)
-        peaks = [found["peak GiB"].get(name, 0) for name in ("without_store", "store", "spill", "actor")]
-        cells = (
-            layers,
-            experts,
-            f"{found['tokens']:,}",
-            found["seconds in layers"],
-            *peaks,
-            found["planned GiB"]["actor"],
-        )
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    peaks = found["peak GiB"]
+    cells = {
+        "Layers": layers,
+        "Experts": experts,
+        "Tokens": f"{found['tokens']:,}",
+        "Seconds in layers": found["seconds in layers"],
+        "GiB beside the store": peaks.get("without_store", 0),
+        "Store": peaks.get("store", 0),
+        "Spill": peaks.get("spill", 0),
+        "Actor": peaks.get("actor", 0),
+        "Planned": found["planned GiB"]["actor"],
+    }
+    return {column: str(cell) for column, cell in cells.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--shape", choices=random_model.SHAPES, default="small-moe")
+    parser.add_argument("--seq-len", type=int, default=512)
+    args = parser.parse_args()
+    print(table([measured(args.folder, args.shape, args.seq_len, *case) for case in CASES]))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    main(**vars(parser.parse_args()))
+    main()

@@ -6,6 +6,7 @@ python scripts/docs/settings_page.py > docs/settings.md
 from collections.abc import Iterable
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from rayquant.cli.commands import metavar
 from rayquant.settings import (
@@ -29,21 +30,32 @@ keyword argument in Python. Flags and keywords override the recipe. Relative pat
 """
 
 
+def row(name: str, field: FieldInfo) -> str:
+    flag = name.replace("_", "-")
+    if field.annotation in (bool, bool | None):
+        usage = f"`--{flag}`, `--no-{flag}`"
+    else:
+        usage = f"`--{flag} {metavar(field)}`".replace("|", "\\|")
+    return f"| {usage} | {default_of(field)} | {field.description} |"
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return "" if field.default in (None, ()) else str(field.default)
+
+
 def section(title: str, note: str, model: type[BaseModel], names: Iterable[str]) -> str:
     lines = [f"## {title}", "", note, "", "| Flag | Default | Meaning |", "|---|---|---|"]
-    for name in names:
-        field, flag = model.model_fields[name], name.replace("_", "-")
-        if field.annotation in (bool, bool | None):
-            usage, default = f"`--{flag}`, `--no-{flag}`", {True: "on", False: "off", None: ""}[field.default]
-        else:
-            usage = f"`--{flag} {metavar(field)}`".replace("|", "\\|")
-            default = "required" if field.is_required() else "" if field.default in (None, ()) else str(field.default)
-        lines.append(f"| {usage} | {default} | {field.description} |")
+    lines += [row(name, model.model_fields[name]) for name in names]
     return "\n".join(lines) + "\n"
 
 
 def main() -> None:
-    result, cluster = ResultSettings.model_fields, ClusterSettings.model_fields
+    result = ResultSettings.model_fields
+    cluster = ClusterSettings.model_fields
     job = [name for name in Settings.model_fields if name not in result | cluster]
     scoring = [name for name in EvalSettings.model_fields if name not in cluster]
     writing = [name for name in GenerateSettings.model_fields if name not in LoadSettings.model_fields]

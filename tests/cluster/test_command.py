@@ -59,7 +59,7 @@ def test_joining_a_cluster_with_a_recipe_and_evaluating(cluster, models, rows_fi
     )
     assert command.finish() == 0, command.stderr
     assert "[bold]out" in command.stdout
-    assert "layer 1: committed (2/2), check rows: error" in command.stderr
+    assert "layer 1: committed (2/2), hidden-state error" in command.stderr
     weights = config_of(out)["quantization_config"]["config_groups"]["group_0"]["weights"]
     assert (weights["num_bits"], weights["group_size"]) == (8, 32)
     command = Command("eval", source, out, "--text", rows_file, "--json", "--workers", 1, join=cluster)

@@ -1,4 +1,4 @@
-"""`eval`, a job's check rows, and self-sampling."""
+"""`eval`, a job's held-out rows, and self-sampling."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def test_check_rows_are_spare_rows_or_say_that_they_are_not(quantize, models, tm
 
 def test_a_blow_up_stops_the_job_resumably(quantize, models, tmp_path):
     for _ in range(2):
-        with pytest.raises(RayquantError, match=r"After layer 0 the check rows' hidden states are off by \d+%"):
+        with pytest.raises(RayquantError, match=r"After layer 0 the hidden states are off by \d+%"):
             quantize(models("llama"), bits=2, max_check_error=0.05)
         assert not (tmp_path / "out" / "config.json").exists()
     quantize(models("llama"), bits=2, max_check_error=5)

@@ -11,12 +11,17 @@ import psutil
 MARK = "RAYQUANT_TEST_RUN"
 
 
+def environment_without_ray():
+    """For a process that is to know nothing of the tests' Ray, and start its own."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+
+
 class Command:
     """Without `join`, it knows nothing of the tests' Ray and starts its own."""
 
     def __init__(self, *arguments, join=None, prefix=(), **variables):
         self.mark = uuid.uuid4().hex
-        inherited = {name: value for name, value in os.environ.items() if join or not name.startswith("RAY_")}
+        inherited = dict(os.environ) if join else environment_without_ray()
         inherited.pop("RAYQUANT_TRACEBACK", None)
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-m", "rayquant", *map(str, arguments), *(["--address", join] if join else [])],

@@ -14,13 +14,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rayquant.kernels import fast_path, gpu, packing
-from rayquant.kernels.decode import CODINGS, DECODE_BLOCKS, Coding, decode_blocks
 from rayquant.kernels.fast_path import Draws, FastPath, FastPathWarning
 from rayquant.kernels.grouped_products import GATHERED_GRAMS, gathered_grams
-from rayquant.kernels.quantizers.activations import INPUT_GRIDS, ROUND_TOKENS, STATIC_NVFP4
-from rayquant.kernels.quantizers.elements import Integers
+from rayquant.kernels.quantizers.decode import CODINGS, DECODE_BLOCKS, Coding, decode_blocks
 from rayquant.kernels.quantizers.registry import QUANTIZERS, quantizer_of
-from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, Scheme
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.quantizers.search import WEIGHTED_SEARCH, search_weighted_grids
 from rayquant.kernels.rotation import ROTATE_GROUPS, rotate_groups
 from rayquant.kernels.solver import columns
@@ -29,44 +27,15 @@ from rayquant.kernels.solver.search_block import SEARCH_BLOCK
 from rayquant.methods import refined
 from rayquant.methods.base import Problem
 from rayquant.methods.statistics import Statistics
+from rayquant.testing.kernel_variants import ALL_VARIANTS, EXACT_VARIANTS, FP8, SOLVER_VARIANTS, W4
 
-QUANTIZERS["toy"] = ToyQuantizer
-W4 = quantizer_of(Scheme(4, 128, True))
-W2 = quantizer_of(Scheme(2, 32, False, "float16"))
-W3 = quantizer_of(Scheme(3, -1, False, "float32"))
-W8 = quantizer_of(Scheme(8, 48, True, "float32"))
-FP8 = quantizer_of(Scheme(8, -1, True, grid="fp8"))
-NVFP4, MXFP4, FP8_BLOCK = (quantizer_of(FIXED_SCHEMES[name]) for name in ("NVFP4", "MXFP4", "FP8_BLOCK"))
-TOY = quantizer_of(Scheme(3, 16, True, grid="toy"))
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-# Each of the solver's variants is other code.
-SOLVER_VARIANTS = {
-    ROUND_BLOCK: [(W4, 64), (W2, 48, 5), (FP8, 16), (NVFP4, 16), (TOY, 16)],
-    SEARCH_BLOCK: [
-        (one, one.solver_factors(count), 3)
-        for one, count in [(W4, 8), (W2, 5), (W8, 8), (NVFP4, 8), (MXFP4, 8), (TOY, 4)]
-    ],
-    WEIGHTED_SEARCH: [(one,) for one in (W4, W2, W3, W8, FP8, FP8_BLOCK, NVFP4, MXFP4, TOY)],
-}
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# These give the very bits that torch does.
-EXACT_VARIANTS = {
-    DECODE_BLOCKS: [
-        *((coding, dtype, False) for coding in CODINGS.values() for dtype in DTYPES),
-        *((Coding(Integers(bits), bits), torch.bfloat16, True) for bits in (2, 3, 4, 8)),
-        (Coding(Integers(4), 4, zero_point=8.0), torch.bfloat16, False),
-        (Coding(TOY.element, 8), torch.float32, True),
-    ],
-    ROUND_TOKENS: [(grid, dtype) for grid in (STATIC_NVFP4, *INPUT_GRIDS.values()) for dtype in DTYPES[::2]],
-}
-# The first variant of each is the usual one.
-OTHER_VARIANTS = {
-    GATHERED_GRAMS: [(torch.bfloat16,), (torch.float16,), (torch.float32,)],
-    packing.PACK: [(bits,) for bits in (4, 1, 2, 3, 5, 6, 7, 8)],
-    packing.UNPACK: [(bits,) for bits in (4, 1, 2, 3, 5, 6, 7, 8)],
-    ROTATE_GROUPS: [(torch.bfloat16, 128), (torch.float16, 16), (torch.float32, 48)],
-}
+QUANTIZERS["toy"] = ToyQuantizer
+TOY = quantizer_of(Scheme(3, 16, True, grid="toy"))
+ALL_VARIANTS[ROUND_BLOCK].append((TOY, 16))
+ALL_VARIANTS[SEARCH_BLOCK].append((TOY, TOY.solver_factors(4), 3))
+ALL_VARIANTS[WEIGHTED_SEARCH].append((TOY,))
+ALL_VARIANTS[DECODE_BLOCKS].append((Coding(TOY.element, 8), torch.float32, True))
 ENTRANCES = {
     DECODE_BLOCKS: decode_blocks,
     WEIGHTED_SEARCH: search_weighted_grids,
@@ -91,8 +60,8 @@ def compare():
     take_fast_paths()
     if DEVICE.type == "cpu":
         # The interpreter multiplies the bits of bfloat16 matrices as if they were integers.
-        OTHER_VARIANTS[GATHERED_GRAMS].remove((torch.bfloat16,))
-    for path, variants in (SOLVER_VARIANTS | EXACT_VARIANTS | OTHER_VARIANTS).items():
+        ALL_VARIANTS[GATHERED_GRAMS].remove((torch.bfloat16,))
+    for path, variants in ALL_VARIANTS.items():
         for variant in variants:
             assert path.on(DEVICE, *variant) is not path.plain
             if entrance := ENTRANCES.get(path):
@@ -112,7 +81,7 @@ def compare():
     every_byte = torch.arange(256, device=DEVICE).to(torch.uint8)[None]
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         found = decode_blocks(
-            every_byte, torch.ones(1, 1, device=DEVICE), None, 256, (1, 256), CODINGS[dtype], DTYPES[0]
+            every_byte, torch.ones(1, 1, device=DEVICE), None, 256, (1, 256), CODINGS[dtype], torch.bfloat16
         )
         assert torch.equal(found.isfinite(), every_byte.view(dtype).float().isfinite())
 
@@ -164,7 +133,7 @@ def compile_all():
         assert binary.metadata.shared <= 99 * 1024, (kernel, binary.metadata.shared)
         compiled.add(kernel.fn.__module__.rpartition(".")[2])
 
-    usual = {path: variants[:1] for path, variants in (SOLVER_VARIANTS | EXACT_VARIANTS | OTHER_VARIANTS).items()}
+    usual = {path: variants[:1] for path, variants in ALL_VARIANTS.items()}
     with patch.object(JITFunction, "run", compile_instead), patch.object(torch.Tensor, "gather", _first_only()):
         for capability, paths in ((80, usual), (90, usual | SOLVER_VARIANTS | EXACT_VARIANTS)):
             triton.runtime.driver.set_active(_driver_for(capability))

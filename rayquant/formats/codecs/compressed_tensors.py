@@ -21,7 +21,7 @@ from rayquant.formats.codecs.compressed_grids import (
 )
 from rayquant.formats.declaration import Declaration, tree_pattern, with_fused_names
 from rayquant.kernels import packing
-from rayquant.kernels.decode import Coding, decode_blocks
+from rayquant.kernels.quantizers.decode import Coding, decode_blocks
 from rayquant.kernels.quantizers.elements import Integers
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Activations, Scheme

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayquant.kernels.decode import CODINGS, Block, decode_blocks
+from rayquant.kernels.quantizers.decode import CODINGS, Block, decode_blocks
 from rayquant.kernels.quantizers.quantized import Quantized
 
 

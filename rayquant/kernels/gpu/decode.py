@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayquant.kernels.decode import Block, Coding
 from rayquant.kernels.gpu.elements import decode, store_as
+from rayquant.kernels.quantizers.decode import Block, Coding
 
 _TILE_ROWS = 8
 _TILE_COLUMNS = 256

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayquant.kernels.decode import Coding, decode_blocks
+from rayquant.kernels.quantizers.decode import Coding, decode_blocks
 from rayquant.kernels.quantizers.elements import INT8_LARGEST, Element, Integers
 from rayquant.kernels.rotation import Rotation
 

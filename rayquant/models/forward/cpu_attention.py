@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-_QUERIES, _MOST_SCORES = 128, 1 << 21
+_QUERIES = 128
+_MOST_SCORES = 1 << 21
 
 
 def use_chunked_attention() -> None:
@@ -45,7 +46,8 @@ def attention(
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scaling: float, result: Tensor) -> None:
     """`queries` and `result` are [heads of keys, length, heads that share each, width]. Scores stay in float32."""
     queries, keys = (one.to(torch.float32, memory_format=torch.contiguous_format) for one in (queries, keys))
-    keys, values = keys * scaling, values.contiguous()
+    keys = keys * scaling
+    values = values.contiguous()
     future = torch.full((_QUERIES, _QUERIES), -torch.inf).triu_(1)[:, None]
     for start in range(0, keys.shape[1], _QUERIES):
         stop = min(start + _QUERIES, keys.shape[1])

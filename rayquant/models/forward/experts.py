@@ -35,7 +35,8 @@ class ExpertCall:
 
     def routed_to(self, expert: int, count: int = 1) -> tuple[Tensor, Tensor]:
         """The tokens of `count` experts from this one, each one's in ascending order, and their routing weights."""
-        (tokens, gates), span = self._by_expert, self.slots.span(expert, count)
+        tokens, gates = self._by_expert
+        span = self.slots.span(expert, count)
         return tokens[span], gates[span]
 
     @cached_property
@@ -68,14 +69,17 @@ class ExpertGroup:
     def from_stacks(cls, module: Any, ids: Sequence[int], read: Callable[[str], Tensor]) -> "ExpertGroup":
         """From the module's own layout. `read` gives these experts' slices of the parameter with that name."""
         name = "gate_up_proj" if module.has_gate else "up_proj"
-        first, down = read(name), read("down_proj")
-        gate_up_bias, down_bias = (read(f"{name}_bias"), read("down_proj_bias")) if module.has_bias else (None, None)
+        gate_up = read(name)
+        down = read("down_proj")
+        gate_up_bias = read(f"{name}_bias") if module.has_bias else None
+        down_bias = read("down_proj_bias") if module.has_bias else None
         if module.is_transposed:
-            first, down = first.mT.contiguous(), down.mT.contiguous()
+            gate_up = gate_up.mT.contiguous()
+            down = down.mT.contiguous()
         if module.has_gate and not module.is_concatenated:
-            first = _gate_before_up(first)
+            gate_up = _gate_before_up(gate_up)
             gate_up_bias = None if gate_up_bias is None else _gate_before_up(gate_up_bias)
-        return cls(module, ids, first, down, gate_up_bias, down_bias)
+        return cls(module, ids, gate_up, down, gate_up_bias, down_bias)
 
     def project_gate_up(self, index: int, inputs: Tensor) -> Tensor:
         return self._project(index, self.rounded(index, inputs, 0), self.gate_up, self.gate_up_bias)
@@ -196,7 +200,8 @@ def _batches(sizes: Sequence[int], limit: int) -> Iterator[tuple[int, int]]:
     for index, size in enumerate(sizes):
         if held and held + size > limit:
             yield first, index - first
-            first, held = index, 0
+            first = index
+            held = 0
         held += size
     if held:
         yield first, len(sizes) - first

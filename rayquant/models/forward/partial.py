@@ -29,7 +29,8 @@ class BatchRun:
     """
 
     def __init__(self, layer: Layer, call: Call) -> None:
-        self.layer, self.call = layer, call
+        self.layer = layer
+        self.call = call
         structure = layer.structure
         self._input_modules = {input_group.input_module for input_group in structure.input_groups}
         self._input_modules |= {
@@ -55,22 +56,14 @@ class BatchRun:
     def drop_inputs(self) -> None:
         """Drop the input groups' inputs, and keep all that the layer's output needs."""
         experts = self.layer.structure.experts
-        self._inputs = {
-            input_module: value
-            for input_module, value in self._inputs.items()
-            if experts and input_module == experts.module
-        }
+        self._inputs = {name: value for name, value in self._inputs.items() if experts and name == experts.module}
 
     def make_lean(self, needs_attention_inputs: bool) -> None:
         """Keep only attention's output or its last linear's input, which cost the most to make again for their size."""
         attention = self.layer.structure.token_mixer or ""
-        last_input_group = self._tails.get(attention)
-        if (
-            last_input_group
-            and last_input_group.input_module in self._inputs
-            and (needs_attention_inputs or attention not in self._outputs)
-        ):
-            self._inputs = {last_input_group.input_module: self._inputs[last_input_group.input_module]}
+        last = self._tails.get(attention)
+        if last and last.input_module in self._inputs and (needs_attention_inputs or attention not in self._outputs):
+            self._inputs = {last.input_module: self._inputs[last.input_module]}
             self._outputs = {}
         else:
             self._inputs = {}
@@ -105,9 +98,8 @@ class BatchRun:
             raise StopForward
         input_group = self._tails.get(name)
         if input_group and input_group.tail and input_group.input_module in self._inputs and not holds_stop:
-            output = self.layer.module.get_submodule(input_group.input_module)(
-                self._inputs[input_group.input_module][0]
-            )
+            last_linear = self.layer.module.get_submodule(input_group.input_module)
+            output = last_linear(self._inputs[input_group.input_module][0])
             if input_group.tail.tuple_length:
                 output = (output, *[None] * (input_group.tail.tuple_length - 1))
         else:

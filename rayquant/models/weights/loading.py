@@ -24,7 +24,8 @@ class WeightReader:
     """Gives tensors the values that a stock loader would, in the dtype that the meta model computes in."""
 
     def __init__(self, meta_model: MetaModel, model_dtype: torch.dtype) -> None:
-        self.meta_model, self.model_dtype = meta_model, model_dtype
+        self.meta_model = meta_model
+        self.model_dtype = model_dtype
 
     def read(self, checkpoint: Checkpoint, key: str) -> Tensor:
         return checkpoint.read(key, self.meta_model.device, self.model_dtype).to(self.meta_model.dtype)
@@ -33,7 +34,8 @@ class WeightReader:
         """Any tensor of a layer, or of the model with no `layer`. A family may keep some in float32."""
         whole = name if layer is None else f"{self.meta_model.layers_name}.{layer}.{name}"
         owner = self.meta_model.model.get_submodule(whole.rpartition(".")[0])
-        blank, device = attrgetter(whole)(self.meta_model.model), device_for(owner, self.meta_model.device)
+        blank = attrgetter(whole)(self.meta_model.model)
+        device = device_for(owner, self.meta_model.device)
 
         def read(key: str) -> Tensor:
             exact = blank.dtype == torch.float32 and checkpoint.weights[key].values.dtype == "F32"
@@ -62,12 +64,13 @@ class WeightReader:
             keys = [f"{names.module(expert, projection)}.{leaf}" for expert in ids for projection in projections]
             return torch.cat(read([(key, None) for key in keys])).unflatten(0, (len(ids), -1)).to(self.meta_model.dtype)
 
-        first, down = names.projections[:-1], names.projections[-1:]
-        gate_up_bias, down_bias = (stack(first, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
+        gate_up = names.projections[:-1]
+        down = names.projections[-1:]
+        gate_up_bias, down_bias = (stack(gate_up, "bias"), stack(down, "bias")) if module.has_bias else (None, None)
         rounds_inputs = checkpoint.activations(f"{names.module(ids[0], down[0])}.weight")
         scales = self._input_global_scales(checkpoint, names, ids) if rounds_inputs == "nvfp4" else None
         return ExpertGroup(
-            module, ids, stack(first, "weight"), stack(down, "weight"), gate_up_bias, down_bias, rounds_inputs, scales
+            module, ids, stack(gate_up, "weight"), stack(down, "weight"), gate_up_bias, down_bias, rounds_inputs, scales
         )
 
     def _input_global_scales(self, checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> Tensor:
@@ -104,7 +107,8 @@ class LoadedLayer:
     """A layer that follows a checkpoint as more and more of its tensors are replaced."""
 
     def __init__(self, reader: WeightReader, index: int, structure: LayerStructure) -> None:
-        self.reader, self.index = reader, index
+        self.reader = reader
+        self.index = index
         self.layer = Layer(reader.meta_model.blank_layer(index), structure)
         self._origins: dict[str, Entry] = {}
 

@@ -28,13 +28,13 @@ _ROUNDING_COPIES = 4
 
 
 def forecast(planner: Planner, cluster: Cluster, out: Folder | None, work: Folder | None) -> Forecast:
-    plan, spec = planner.plan(cluster), planner.output_spec
-    needs, shares = _memory_estimate(planner, plan, cluster), tuple(_shares(planner))
+    plan = planner.plan(cluster)
+    spec = planner.output_spec
+    needs = _memory_estimate(planner, plan, cluster)
+    shares = tuple(_shares(planner))
     size = spec.tensors.total_bytes
     packed = sum(spec.tensors.module_bytes[module] for module in planner.modules.quantized)
-    quantized = sum(
-        planner.modules.candidates[m].rows * planner.modules.candidates[m].columns for m in planner.modules.quantized
-    )
+    quantized = sum(planner.modules.candidates[module].weights for module in planner.modules.quantized)
     return Forecast(
         headline=planner.headline(cluster),
         layers=len(plan.layers),
@@ -112,7 +112,7 @@ def _score_bytes(planner: Planner, plan: Plan) -> int:
     """Of the batch whose attention takes the most."""
     lengths = planner.data.lengths
     batches = {(len(batch), lengths[batch[0]]) for shard in plan.execution.shards for batch in shard.batches}
-    config = planner.model_info.key_mapper.meta_model.model.config
+    config = planner.model_info.config
     dtype = getattr(torch, plan.execution.compute_dtype)
     return max(
         (rows * length * attention_bytes_per_token(config, dtype, length) for rows, length in batches), default=0
@@ -129,21 +129,31 @@ def _work_bytes(planner: Planner, needs: MemoryEstimate) -> int:
     )
 
 
-def _shares(planner: Planner) -> Iterator[Share]:
-    """Modules that differ only in their numbers are counted together."""
-    modules, spec = planner.modules, planner.output_spec
+def _shares(planner: Planner) -> list[Share]:
+    """Modules that differ only in their numbers are counted together. The largest come first."""
     weights: Counter[str] = Counter()
     for key, weight in planner.model_info.checkpoint.weights.items():
         weights[module_of(key)] += math.prod(weight.shape)
-    totals: dict[tuple[str, str], list[int]] = {}
-    for module, size in spec.tensors.module_bytes.items():
-        fate, count = "FP8, as it is" if module in spec.declaration.fp8 else "float", weights[module]
-        if module_recipe := modules.quantized.get(module):
-            candidate = modules.candidates[module]
-            fate, count = f"{module_recipe.method}, {module_recipe.scheme}", candidate.rows * candidate.columns
-        root = planner.model_info.extra_layers.get(module)
-        name = f"{root}.*" if root else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
-        total = totals.setdefault((fate, name), [0, 0, 0])
-        total[:] = total[0] + 1, total[1] + count, total[2] + size
-    for (fate, name), total in sorted(totals.items(), key=lambda item: -item[1][2]):
-        yield Share(name, fate, *total)
+    for module in planner.modules.quantized:
+        weights[module] = planner.modules.candidates[module].weights
+
+    sizes = planner.output_spec.tensors.module_bytes
+    alike: dict[tuple[str, str], list[str]] = {}
+    for module in sizes:
+        alike.setdefault((_pattern_of(planner, module), _treatment_of(planner, module)), []).append(module)
+    shares = [
+        Share(name, treatment, len(modules), sum(weights[one] for one in modules), sum(sizes[one] for one in modules))
+        for (name, treatment), modules in alike.items()
+    ]
+    return sorted(shares, key=lambda share: -share.output_bytes)
+
+
+def _pattern_of(planner: Planner, module: str) -> str:
+    root = planner.model_info.extra_layers.get(module)
+    return f"{root}.*" if root else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
+
+
+def _treatment_of(planner: Planner, module: str) -> str:
+    if recipe := planner.modules.quantized.get(module):
+        return f"{recipe.method}, {recipe.scheme}"
+    return "FP8, as it is" if module in planner.output_spec.declaration.fp8 else "float"

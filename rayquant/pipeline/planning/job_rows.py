@@ -23,11 +23,11 @@ class JobRows:
     calibration: list[Row]
     checks: list[Row]
     check_origin: str = ""
-    """Where the check rows come from, or empty if there are none."""
+    """Where `checks` come from, or empty if there are none."""
     give_a_score: bool = False
-    """Whether the check rows are all held out, and enough for a standard error."""
+    """Whether they are all held out, and enough for a standard error."""
     are_public: bool = False
-    """Whether the check rows may be published."""
+    """Whether they may be published."""
     cautions: tuple[str, ...] = ()
 
 
@@ -58,7 +58,7 @@ def read_as_first_release(settings: Settings, vocabulary: Vocabulary, sampling: 
     """The rows of a job that the first release began. Its identity and its saved activations are of exactly these."""
     calibration: list[Row] = []
     checks: list[Row] = []
-    cautions = ["An earlier rayquant began this job with too few check rows for a score; 'rayquant eval' gives one."]
+    cautions = ["An earlier rayquant began this job with too few held-out rows for a score; 'rayquant eval' gives one."]
     if settings.calibration:
         sampling = replace(sampling, as_first_release=True)
         calibration, spare = read_rows(settings.calibration, vocabulary, sampling, _FIRST_RELEASE_ROWS, cautions.append)

@@ -50,8 +50,9 @@ def fitted(settings: Settings, source: Source) -> tuple[Source, ModuleTable]:
         wider = widened(source, model_info, widths)
         return wider, table_from_rules(settings, model_info if wider is source else ModelInfo.of(wider))
 
+    narrowest = source
     try:
-        narrowest, table = source, table_from_rules(settings, model_info)
+        table = table_from_rules(settings, model_info)
     except GroupMisfit:
         narrowest, table = in_slices_of(settings.group_size or DEFAULT_GROUP_SIZES[-1])
     # vLLM pads by itself.
@@ -96,10 +97,11 @@ def widened(source: Source, model_info: ModelInfo, widths: Mapping[str, int]) ->
         for layer in range(len(model_info.layers))
         for key, padding in _paddings(model_info, layer, meta_model.layers[layer], growths)
     }
-    in_layers = (
-        key for key in weights if model_info.layer_of(key) is not None or module_of(key) in model_info.extra_layers
-    )
-    paddings = {key: padding for key in in_layers if (padding := kinds.get((within_layer(key), weights[key].shape)))}
+    paddings = {}
+    for key, weight in weights.items():
+        is_in_a_layer = model_info.layer_of(key) is not None or module_of(key) in model_info.extra_layers
+        if is_in_a_layer and (padding := kinds.get((within_layer(key), weight.shape))):
+            paddings[key] = padding
     return replace(source, config=config, paddings=paddings)
 
 

@@ -50,16 +50,18 @@ class Candidate:
         rows, columns = shape
         return cls(rows, columns, layer, name, experts, splits_columns=module.rpartition(".")[2] in _ROW_PARALLEL)
 
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
 
 class EmbeddingOrHead(NamedTuple):
-    """The embedding or the head."""
-
     name: str
     """Of its weight, in the model."""
     module: str
     """In an output that stores both."""
     key: str
-    """Where the source has its weight. Tied ends have the same."""
+    """Where the source has its weight. Tied weights have the same."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,10 @@ class ModelInfo:
         structures = tuple(map(without_converted, layers, names.layers))
         return cls(dtype, structures, names, key_mapper, checkpoint, str(source.config.get("model_type")))
 
+    @property
+    def config(self) -> Config:
+        return self.key_mapper.meta_model.model.config
+
     def candidates(self, extra_layers: bool = False) -> dict[str, Candidate]:
         """By their names in the output."""
         found: dict[str, Candidate] = {}
@@ -109,15 +115,12 @@ class ModelInfo:
             weight = self.checkpoint.weights.get(key)
             if weight and len(weight.shape) == 2 and within_layer(module) in kinds:
                 routed = re.fullmatch(r"(.+\.experts)\.\d+\.\w+", module)
-                found[module] = Candidate.of(
-                    module, self.checkpoint.shape(key), None, module, routed[1] if routed else ""
-                )
+                experts = routed[1] if routed else ""
+                found[module] = Candidate.of(module, self.checkpoint.shape(key), None, module, experts)
         return found
 
     @cached_property
     def embedding_and_head(self) -> tuple[EmbeddingOrHead, EmbeddingOrHead]:
-        """The embedding and the head."""
-
         def matrix(module: str) -> EmbeddingOrHead:
             name = f"{module}.weight"
             key = self.names.non_layer[name]

@@ -19,6 +19,8 @@ from rayquant.pipeline.planning.partition import compute_dtype, memory_budget, p
 from rayquant.pipeline.source import Source
 from rayquant.settings import Settings
 
+_SMALLER_GROUP_SIZES = (32, 64)
+
 
 class Planner:
     def __init__(
@@ -28,68 +30,78 @@ class Planner:
         earlier = earlier or EarlierRun()
         source = with_dtype(with_own_names(source), earlier.model_dtype)
         self.source, self.modules = mlp_padding.fitted(settings, source)
-        self.settings, self.model_info = settings, self.modules.model_info
+        self.settings = settings
+        self.model_info = self.modules.model_info
         self.output_spec = OutputSpec(self.modules)
         self.quantization_config = self.output_spec.quantization_config
         output_checks.check_output(self.output_spec)
         self.data = data or JobData.read(settings, source, self.model_info, earlier)
-        self.heads = attention_heads(self.model_info.key_mapper.meta_model.model.config)
-        if (self.heads or 0) % settings.tensor_parallel:
-            raise RayquantError(
-                f"The model's {self.heads} heads cannot be split over {settings.tensor_parallel} ranks."
-            )
-        if (stop := settings.stop_after_layer) is not None and stop >= (layers := len(self.model_info.layers)):
-            raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {layers - 1}.")
+        self.heads = attention_heads(self.model_info.config)
+        self._check_settings_fit_model()
+
+    def _check_settings_fit_model(self) -> None:
+        ranks = self.settings.tensor_parallel
+        if self.heads and self.heads % ranks:
+            raise RayquantError(f"The model's {self.heads} heads cannot be split over {ranks} ranks.")
+        stop = self.settings.stop_after_layer
+        last = len(self.model_info.layers) - 1
+        if stop is not None and stop > last:
+            raise RayquantError(f"stop_after_layer is {stop}, and the model's layers are 0 to {last}.")
 
     def plan(self, cluster: Cluster) -> Plan:
-        settings, model_info, hardware = self.settings, self.model_info, cluster.hardware
-        room = memory_budget(settings, hardware)
-        self.data = self.data.fitted(model_info.weights * compute_dtype(hardware, model_info.dtype).itemsize, room)
-        least = settings.min_expert_tokens
-        recipe = Recipe(
+        model = self.model_info
+        hardware = cluster.hardware
+        model_bytes = model.weights * compute_dtype(hardware, model.dtype).itemsize
+        self.data = self.data.fitted(model_bytes, memory_budget(self.settings, hardware))
+        recipe = self._recipe()
+        execution = plan_execution(self.settings, hardware, cluster.threads, model, self.data.lengths, recipe)
+        return Plan(recipe, execution, model.dtype, self.modules.layers, model.names, self.quantization_config)
+
+    def _recipe(self) -> Recipe:
+        settings = self.settings
+        least_tokens = settings.min_expert_tokens
+        if least_tokens < 1:
+            least_tokens *= sum(self.data.lengths)
+        top_k = settings.calibration_top_k
+        schemes = self.modules.embedding_and_head_schemes if settings.rounding else {}
+        return Recipe(
             method=settings.method,
             format=settings.format,
             damping=settings.damping,
-            min_expert_tokens=max(1, math.ceil(least * sum(self.data.lengths) if least < 1 else least)),
+            min_expert_tokens=max(1, math.ceil(least_tokens)),
             max_expert_tokens=settings.max_expert_tokens,
             rounding=settings.rounding,
             seed=settings.seed,
             module_recipes=self.modules.module_recipes,
-            embedding_and_head={
-                matrix.name: scheme
-                for matrix, scheme in self.modules.embedding_and_head_schemes.items()
-                if settings.rounding
-            },
+            embedding_and_head={matrix.name: scheme for matrix, scheme in schemes.items()},
             starved_experts=settings.starved_experts,
-            calibration_top_k=sys.maxsize if isinstance(top_k := settings.calibration_top_k, str) else top_k,
+            calibration_top_k=sys.maxsize if isinstance(top_k, str) else top_k,
             adapter_rank=settings.adapter_rank,
-        )
-        execution = plan_execution(settings, hardware, cluster.threads, model_info, self.data.lengths, recipe)
-        return Plan(
-            recipe, execution, model_info.dtype, self.modules.layers, model_info.names, self.quantization_config
         )
 
     def layer_weights(self) -> list[int]:
         """How many weights each layer has to quantize."""
         counts: Counter[int | None] = Counter()
-        for candidate in map(self.modules.candidates.__getitem__, self.modules.quantized):
-            counts[candidate.layer] += candidate.rows * candidate.columns
+        for module in self.modules.quantized:
+            candidate = self.modules.candidates[module]
+            counts[candidate.layer] += candidate.weights
         return [counts[layer] for layer in range(len(self.model_info.layers))]
 
     def tensor_parallel_sizes(self, group_size: int | None = None) -> list[int]:
         """Those that serve the output, or would with this `group_size`."""
-        modules, declared = self.modules, self.output_spec.declaration
+        modules = self.modules
+        declared = self.output_spec.declaration
         schemes = {module: module_recipe.scheme for module, module_recipe in modules.quantized.items()}
         units = {module: scheme.group_size for module, scheme in schemes.items()}
         units |= {module: group_size for module, scheme in schemes.items() if group_size and scheme.is_integer}
         units |= dict.fromkeys(declared.fp8, declared.fp8_block[1])
-        split = {
-            (modules.candidates[m].columns, unit) for m, unit in units.items() if modules.candidates[m].splits_columns
-        }
+        linears = modules.candidates
+        split = {(linears[module].columns, unit) for module, unit in units.items() if linears[module].splits_columns}
         return engines.tensor_parallel_sizes(self.output_spec.for_engines, split, self.heads)
 
     def headline(self, cluster: Cluster) -> str:
-        data, schemes = self.data, self.output_spec.declaration.schemes
+        data = self.data
+        schemes = self.output_spec.declaration.schemes
         sampled = f", {data.sampled_tokens:,} of them self-sampled" if data.sampled_tokens else ""
         rows = f" on {len(data.lengths):,} rows ({sum(data.lengths):,} tokens{sampled})" if data.lengths else ""
         return (
@@ -104,17 +116,23 @@ class Planner:
         if skipped := sorted({name for layer in self.model_info.layers for name in layer.skipped}):
             yield f"These stay float, because they cannot be calibrated or packed on their own: {', '.join(skipped)}."
         if self.source.paddings:
-            widths = " and ".join(
-                f"{key} is {width}" for key, width in mlp_padding.widths_of(self.source.config).items()
-            )
-            yield f"To fit each rank, MLPs are widened with zero channels: {widths}."
+            widths = [f"{key} is {width}" for key, width in mlp_padding.widths_of(self.source.config).items()]
+            yield f"To fit each rank, MLPs are widened with zero channels: {' and '.join(widths)}."
         if not self.settings.rounding:
             return
         yield from self.output_spec.engine_cautions()
         if self.settings.adapter_rank:
             yield "The adapter goes to the folder adapter. Engines apply it only when they are told to."
-        sizes, smaller = self.tensor_parallel_sizes(), (g for g in (32, 64) if g < self.modules.scheme.group_size)
-        largest_groups = {ranks[-1]: g for g in smaller if (ranks := self.tensor_parallel_sizes(g)) > sizes}
-        if better := [f"{g} would allow {ranks}" for ranks, g in sorted(largest_groups.items())]:
+        yield from self._smaller_group_advice()
+
+    def _smaller_group_advice(self) -> Iterator[str]:
+        sizes = self.tensor_parallel_sizes()
+        largest_group_by_ranks = {}
+        for group_size in _SMALLER_GROUP_SIZES:
+            allowed = self.tensor_parallel_sizes(group_size)
+            if group_size < self.modules.scheme.group_size and allowed > sizes:
+                largest_group_by_ranks[allowed[-1]] = group_size
+        if largest_group_by_ranks:
+            better = [f"{size} would allow {ranks}" for ranks, size in sorted(largest_group_by_ranks.items())]
             served = ", ".join(map(str, sizes))
             yield f"It serves at tensor-parallel sizes {served}; a group size of {', and '.join(better)}."

@@ -49,7 +49,7 @@ class Commit:
     records: tuple[LinearRecord, ...]
     check: LayerCheck | None = None
     scores: Scores | None = None
-    """Of the check rows, with the last layer."""
+    """Of the held-out rows, with the last layer."""
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """Of the tasks that ended since the commit before, whichever layer they were for."""
     logprobs: tuple[tuple[float, ...], ...] = ()
