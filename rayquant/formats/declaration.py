@@ -33,6 +33,8 @@ class Declaration:
     head: Sequence[str] = ()
     embedding: Sequence[str] = ()
     """The names of these two, if they are quantized. They are among the linears as well."""
+    kv_cache: bool = False
+    """Whether attention has scales for an FP8 cache."""
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -47,6 +49,13 @@ def _fused_names(module: str) -> list[str]:
 
 def fused_name(module: str) -> str:
     return next(iter(_fused_names(module)), module)
+
+
+def fused_parts(module: str) -> list[str]:
+    """The linears that may run as one with it, itself included. An expert's gate and up may be `w1` and `w3`."""
+    block, _, leaf = module.rpartition(".")
+    parts = next((parts for parts in (*FUSED.values(), ("w1", "w3")) if leaf in parts), None)
+    return [f"{block}.{part}" for part in parts] if parts else [module]
 
 
 def with_fused_names(modules: Iterable[str]) -> list[str]:

@@ -22,6 +22,7 @@ READ_METHODS = (
     "fp8",
     "fbgemm_fp8",
     "mxfp4",
+    "w4afp8",
     *modelopt_config.METHODS,
 )
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
@@ -92,7 +93,7 @@ class _Sorter:
                 weights[key] = self._scaled(key, key, entry, entry.shape)
             elif leaf.endswith("_blocks") and entry.dtype == "U8" and len(entry.shape) == 4:
                 weights[key.removesuffix("_blocks")] = self._mxfp4_stack(key, entry)
-            elif self.codec and leaf == self.codec.CODES:
+            elif self.codec and leaf == self.codec.CODES and (leaf != "weight" or entry.dtype == "I8"):
                 weights[f"{module}.weight"] = self._integers(module, self.codec)
         for key, entry in self.left.items():
             _check_stands_alone(key, entry)
@@ -182,6 +183,6 @@ def _floats(
 
 def _declared_blocks(quantization: Quantization) -> list[Block]:
     groups = (group.get("weights") or {} for group in quantization.get("config_groups", {}).values())
-    default = (128, 128) if quantization.get("quant_method") == "fp8" else None
+    default = (128, 128) if quantization.get("quant_method") in ("fp8", "w4afp8") else None
     declared = (quantization.get("weight_block_size") or default, *(group.get("block_structure") for group in groups))
     return [(block[0], block[1]) for block in declared if block]

@@ -10,6 +10,7 @@ from torch import Tensor
 from rayquant.errors import RayquantError
 from rayquant.events import LEFT_FLOAT
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.base import Method, Problem, Solution
 from rayquant.methods.eora import correction
@@ -50,6 +51,8 @@ class SolvedLinear:
     kept_tokens: int
     error: float
     fallback: str
+    input_global_scale: Tensor | None = None
+    """NVFP4's, for a linear that is no routed expert."""
 
     def values(self, model_dtype: torch.dtype) -> Tensor:
         """What a loader will give."""
@@ -70,6 +73,14 @@ class MatrixSolver:
     def scheme(self) -> Scheme:
         return self.module_recipe.scheme
 
+    @property
+    def shares_scales(self) -> bool:
+        return self.recipe.rounding and quantizer_of(self.scheme).shares_outer_scales
+
+    @property
+    def has_input_scale(self) -> bool:
+        return self.recipe.rounding and self.scheme.has_input_scale
+
     def problem(self, weight: Tensor, statistics: Statistics, feeds_softmax: Tensor | None = None) -> Problem:
         return Problem(
             weight,
@@ -87,10 +98,16 @@ class MatrixSolver:
         weight: Tensor,
         statistics: Statistics | None,
         feeds_softmax: Tensor | None = None,
+        shared_scales: Tensor | None = None,
     ) -> list[SolvedLinear]:
-        """The linears of `weight` [B, N, K], matrix by matrix."""
+        """The linears of `weight` [B, N, K], matrix by matrix.
+
+        `shared_scales` are these rows' outer scales, if those depend on rows that are not here.
+        """
         target = self.method.refit(weight, statistics) if self.method.refit and statistics else weight
-        solution = self._solve(matrices, target, statistics, feeds_softmax) if self.recipe.rounding else None
+        solution = None
+        if self.recipe.rounding:
+            solution = self._solve(matrices, target, statistics, feeds_softmax, shared_scales)
         kept_tokens = statistics.tokens.tolist() if statistics else [0] * len(weight)
         linears = []
         errors = []
@@ -119,6 +136,10 @@ class MatrixSolver:
         measured = torch.stack(errors).tolist()
         return [replace(linear, error=error) for linear, error in zip(linears, measured, strict=True)]
 
+    def copied(self, module: str, stored: Quantized, matrix: StackedLinears) -> SolvedLinear:
+        """For a linear that keeps the source's bytes."""
+        return SolvedLinear(module, stored, self.scheme, matrix.expert, matrix.tokens, 0, error=0.0, fallback="")
+
     def refuse_if_starved(self, matrix: StackedLinears) -> None:
         if self.recipe.starved_experts == "fail" and self._is_starved(matrix):
             raise RayquantError(
@@ -138,14 +159,19 @@ class MatrixSolver:
         weight: Tensor,
         statistics: Statistics | None,
         feeds_softmax: Tensor | None,
+        outer: Tensor | None,
     ) -> Solution:
+        if outer is None and self.shares_scales:
+            linears = (weight[:, rows] for rows in matrices[0].spans().values())
+            outer = torch.cat(quantizer_of(self.scheme).outer_scales(linears), 1)
         if self.method.solve is None:
-            return Solution(round_to_nearest(weight, self.scheme), [""] * len(weight))
+            return Solution(round_to_nearest(weight, self.scheme, outer), [""] * len(weight))
         problem = self.problem(weight.float(), statistics or Statistics.data_free(weight), feeds_softmax)
-        solution = self.method.solve(problem)
+        solution = self.method.solve(replace(problem, shared_scales=outer))
         for index, matrix in enumerate(matrices):
             if self.skips_solver(matrix):
-                solution.weight.put(index, round_to_nearest(weight[index], self.scheme))
+                own_outer = None if outer is None else outer[index]
+                solution.weight.put(index, round_to_nearest(weight[index], self.scheme, own_outer))
                 solution.fallbacks[index] = f"plain rounding: {self._shortfall(matrix)}"
         return solution
 

@@ -1,8 +1,8 @@
 """What a job does to its weights, as plain data that needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rayquant.kernels.quantizers.scheme import Scheme
 
@@ -62,6 +62,18 @@ class ModuleRecipe:
     weight_term: bool = True
     trains: bool = False
     """Whether scales and codes are then trained against the source's outputs."""
+    keeps_source: bool = False
+    """Whether the source has it on this grid already, so that its codes and scales are copied."""
+
+
+class CachedAttention(NamedTuple):
+    """A module that gets scales for an FP8 KV cache."""
+
+    name: str
+    """In its layer."""
+    on_disk: str
+    is_latent: bool
+    """Whether it is MLA."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,10 @@ class Recipe:
     calibration_top_k: int | None = None
     """How many experts are calibrated on each token, if not just those that the model chooses."""
     adapter_rank: int = 0
+    always_calibrates: bool = False
+    """Whether something other than the method needs data."""
+    cached_attentions: dict[int, CachedAttention] = field(default_factory=dict)
+    """By layer."""
 
     @property
     def trains(self) -> bool:

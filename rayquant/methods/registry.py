@@ -26,10 +26,9 @@ class MethodChoice(Protocol):
     def method(self) -> str: ...
 
     @property
-    def adapter_rank(self) -> int: ...
+    def always_calibrates(self) -> bool: ...
 
 
 def mode_of(job: MethodChoice) -> CalibrationMode:
     mode = METHODS[job.method].mode
-    # An adapter needs Hessians even where the rounding needs none.
-    return CalibrationMode.SOURCE_INPUTS if job.adapter_rank and mode is CalibrationMode.DATA_FREE else mode
+    return CalibrationMode.SOURCE_INPUTS if job.always_calibrates and mode is CalibrationMode.DATA_FREE else mode

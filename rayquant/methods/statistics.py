@@ -27,6 +27,8 @@ class Statistics:
     """[B, K, K]: (Xs - X)ᵀX, where the source model has the inputs Xs."""
     output_drift: Tensor | None = None
     """[B, N, K]: RᵀX, where the outputs should also make up for an error R, such as the residual stream's."""
+    peaks: Tensor | None = None
+    """[B, K]: the largest |x|, where the inputs get a static scale. It is the one field that is no sum."""
 
     @classmethod
     def of(cls, inputs: Tensor, source_inputs: Tensor | None = None, error: Tensor | None = None) -> "Statistics":
@@ -69,10 +71,16 @@ class Statistics:
         return self._combined([self], cut)
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        return self._combined((self, other), lambda pair: pair[0] + pair[1])
+        return self._merged(other, lambda pair: pair[0] + pair[1])
 
     def __iadd__(self, other: "Statistics") -> "Statistics":
-        return self._combined((self, other), lambda pair: pair[0].add_(pair[1]))
+        return self._merged(other, lambda pair: pair[0].add_(pair[1]))
+
+    def _merged(self, other: "Statistics", add: Callable[[Sequence[Tensor]], Tensor]) -> "Statistics":
+        sums = self._combined((replace(self, peaks=None), other), add)
+        if self.peaks is None or other.peaks is None:
+            return sums
+        return replace(sums, peaks=torch.maximum(self.peaks, other.peaks))
 
     def for_rows(self, rows: range) -> "Statistics":
         """For some rows of the matrices."""
@@ -95,6 +103,7 @@ class Statistics:
             self.tokens,
             None if self.input_drift is None else (self.input_drift / by_row).div_(by_column),
             None if self.output_drift is None else self.output_drift / by_column,
+            None if self.peaks is None else self.peaks / scales,
         )
 
     @classmethod

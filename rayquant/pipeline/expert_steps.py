@@ -23,6 +23,7 @@ from rayquant.tasks.route import (
     RowSource,
 )
 from rayquant.tasks.solve_experts import Prior, SolveExperts
+from rayquant.tasks.static_scales import WriteExpertInputScales
 from rayquant.tasks.stored import Stored
 from rayquant.tasks.task import Near
 
@@ -88,12 +89,19 @@ class ExpertSteps:
             working_bytes = memory.solving_experts(len(ids), kept)
             return SolveExperts(layer.index, ids, tokens, own_rows, own_held_out, scales, prior, working_bytes)
 
-        return await self._tasks.gathered(map(self._solve_group, map(task_for, self._expert_groups, rows, held_out)))
+        tasks = map(task_for, self._expert_groups, rows, held_out)
+        parts, global_scales = zip(*await self._tasks.gathered(map(self._solve_group, tasks)), strict=True)
+        if global_scales[0] is None:
+            return list(parts)
+        # The smallest divisor has the widest range.
+        gate_up, down = map(min, zip(*global_scales, strict=True))
+        return [*parts, await self._tasks.run(WriteExpertInputScales(layer.index, gate_up, down))]
 
-    async def _solve_group(self, task: SolveExperts) -> WrittenPart:
+    async def _solve_group(self, task: SolveExperts) -> tuple[WrittenPart, list[float] | None]:
         solved = await self._tasks.run(task)
         write = WritePart(task.layer, f"experts-{task.ids.start:04d}", solved.content)
-        return WrittenPart(await self._tasks.run(write, Near(solved.content.actor)), solved.records)
+        part = await self._tasks.run(write, Near(solved.content.actor))
+        return WrittenPart(part, solved.records), solved.input_global_scales
 
     async def _row_sources(self, routed: Sequence[RoutedGroup], cap: int, as_copies: bool) -> list[ExpertRowSources]:
         """For each expert group."""

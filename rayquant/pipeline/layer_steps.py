@@ -23,8 +23,9 @@ from rayquant.tasks.observe import (
     StripedStatistics,
 )
 from rayquant.tasks.part_files import WrittenPart
-from rayquant.tasks.passes import ShardGroup
+from rayquant.tasks.passes import ShardGroup, StoredShard
 from rayquant.tasks.solve_dense import ChooseScales, FoldScales, JoinTiles, RefitRouters, SolveTile
+from rayquant.tasks.static_scales import WriteCacheScales
 from rayquant.tasks.stored import Stored
 from rayquant.tasks.task import Near
 from rayquant.tasks.train import TrainLinears
@@ -35,6 +36,7 @@ Observations = Sequence[Awaitable[SourceObservation]]
 # A power of two, so that the sum follows the same tree as within a shard group. A task reads one matrix's worth.
 FAN_IN = 16
 _LEAST_STRIPE_ROWS = 64
+_CACHE_SHARDS = 8
 
 
 class LayerSteps:
@@ -143,6 +145,20 @@ class LayerSteps:
         groups = await self.tasks.gathered(inputs.quantized)
         source_groups = await self.tasks.gathered(inputs.source)
         return [await self.tasks.run(TrainLinears(self.quantized, groups, source_groups))]
+
+    def cache_sample(self, inputs: PendingGroups) -> Awaitable[list[StoredShard]]:
+        """The first few shards, which have the longest rows, if this layer has scales for its KV cache."""
+
+        async def first_shards(pending: PendingGroups) -> list[StoredShard]:
+            groups = await self.tasks.gathered(pending)
+            return [shard for group in groups for shard in group.shards][:_CACHE_SHARDS]
+
+        is_wanted = self.index in self.recipe.cached_attentions
+        return self.start(first_shards(self.calibrating(inputs)[:_CACHE_SHARDS] if is_wanted else ()))
+
+    async def scale_cache(self, sample: Awaitable[list[StoredShard]]) -> list[WrittenPart]:
+        shards = await sample
+        return [await self.tasks.run(WriteCacheScales(self.quantized, shards), self._home)] if shards else []
 
     def forward(self, inputs: Activations) -> PendingGroups:
         """Through the quantized layer. Nothing is calibrated behind the last one."""

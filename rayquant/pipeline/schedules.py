@@ -24,13 +24,16 @@ async def data_free(layer: LayerSteps, experts: ExpertSteps, inputs: Activations
 async def source_inputs(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -> LayerOutcome:
     """Nothing depends on any rounding, so the next layer begins at once."""
     input_groups = [input_group for input_group in layer.input_groups if input_group.linears or input_group.fold]
+    cache_sample = layer.cache_sample(inputs.source)
     observed, source_outputs = layer.observe_source(ObserveSource, input_groups, inputs.take_source())
 
     async def solve() -> list[WrittenPart]:
         statistics = await layer.add_up_input_groups(observed)
         await layer.choose_scales(statistics)
         dense = [layer.solve(input_group, statistics[input_group]) for input_group in layer.solved_input_groups]
-        return await layer.side_by_side([layer.fold_scales(), *dense, experts.solve(await experts.routed_in(observed))])
+        solving = [layer.fold_scales(), *dense, experts.solve(await experts.routed_in(observed))]
+        layer.parts += await layer.side_by_side(solving)
+        return layer.parts + await layer.scale_cache(cache_sample)
 
     return LayerOutcome(layer.start(solve()), Activations(source=source_outputs))
 
@@ -39,6 +42,7 @@ async def sequential(layer: LayerSteps, experts: ExpertSteps, inputs: Activation
     """Each input group is observed behind those before it, as they are stored. The routed experts come last."""
     for input_group in layer.solved_input_groups:
         layer.parts += await layer.solve(input_group, await layer.observe(input_group, inputs))
+    layer.parts += await layer.scale_cache(layer.cache_sample(inputs.quantized))
     layer.parts += await experts.solve(await experts.route(inputs))
     return LayerOutcome(layer.finished(), Activations(quantized=layer.forward(inputs)))
 
@@ -58,6 +62,7 @@ async def paired(layer: LayerSteps, experts: ExpertSteps, inputs: Activations) -
         if input_group.feeds_experts:
             expert_input_statistics = statistics
     layer.parts += await layer.train(inputs)
+    layer.parts += await layer.scale_cache(layer.cache_sample(inputs.quantized))
     layer.parts += await experts.solve(await experts.route(inputs), expert_input_statistics)
     return LayerOutcome(layer.finished(), Activations(source_outputs, layer.forward(inputs)))
 

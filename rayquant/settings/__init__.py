@@ -12,7 +12,7 @@ from rayquant.calibration.sources import Sources
 from rayquant.errors import RayquantError
 from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, WEIGHT_ONLY_BITS
 from rayquant.settings.limited_yaml import parse_yaml
-from rayquant.settings.recipes import read_recipe
+from rayquant.settings.recipes import built_in_recipes, read_recipe
 from rayquant.settings.rules import PRESETS, Bits, GroupSize, Rule, SchemeName, bits_of, check_scheme, from_digits
 
 GROUP_SIZES = range(128, 0, -16)
@@ -34,6 +34,10 @@ _MAX_SECONDS = 10**9
 _MAX_EXPERTS = 10**6
 _LONGEST_NAME_SHOWN = 100
 _DATA_SIZES = ("samples", "tokens", "tokens_per_expert")
+
+
+def _in_small_letters(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _from_path(value: Any) -> Any:
@@ -163,6 +167,9 @@ class ResultSettings(BaseModel):
         description="What weights and activations are rounded to, in any letter case. By default W4A16. "
         "All but W4A16 and W8A16 also fix the group size, the symmetry and the format.",
     )
+    kv_cache: Annotated[Literal["fp8"] | None, BeforeValidator(_in_small_letters)] = Field(
+        None, description="Also calibrate scales for keys and values, with which the engines keep their cache in FP8."
+    )
     bits: Bits = Field(4, description="Bits for each weight.")
     group_size: GroupSize = Field(
         None,
@@ -284,6 +291,12 @@ class ResultSettings(BaseModel):
     def all_rules(self) -> tuple[Rule, ...]:
         return *self.rules, *PRESETS.get(self.preset or "", ())
 
+    @property
+    def always_calibrates(self) -> bool:
+        """An adapter needs Hessians, and static scales need activations, even where the method needs no data."""
+        has_input_scales = "NVFP4" in (self.scheme, *(rule.scheme for rule in self.rules))
+        return bool(self.adapter_rank or self.kv_cache or has_input_scales)
+
     @model_validator(mode="before")
     @classmethod
     def _follow_choices(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -302,6 +315,8 @@ class ResultSettings(BaseModel):
                 raise ValueError(f"{name} is written only in the compressed-tensors format, not {self.format}")
             elif self.adapter_rank:
                 raise ValueError(f"an adapter corrects only weights that are packed integers, which {name}'s are not")
+        if self.kv_cache and not self.format.startswith("compressed-tensors"):
+            raise ValueError(f"kv_cache is written only in the compressed-tensors format, not {self.format}")
         if self.scheme and self.method == "qqq":
             raise ValueError(f"qqq gives W4A8, not {self.scheme}")
         return self
@@ -379,7 +394,9 @@ class ExportSettings(BaseModel):
 
     model_config = ClusterSettings.model_config
 
-    format: Literal[IntegerFormat, "dense"] = Field(description="The format to write, or dense for decoded floats.")
+    format: Literal[IntegerFormat, "modelopt", "w4afp8", "dense"] = Field(
+        description="The format to write, or dense for decoded floats."
+    )
     engine: Annotated[tuple[Engine, ...], BeforeValidator(_from_names)] = Field(
         (), description=Settings.model_fields["engine"].description
     )
@@ -448,11 +465,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[str] | None = None) -> Model:
     """Settings from a recipe, overridden by those that are `given`."""
-    values = read_recipe(recipe) if recipe else {}
-    if given.keys() & set(_DATA_SIZES):
-        values = {name: value for name, value in values.items() if name not in _DATA_SIZES}
-    values = {name: value for name, value in values.items() if name not in _replaced_by(given)}
-    values |= given
+    values = _overridden(recipe_values(recipe) if recipe else {}, given)
     if unknown := values.keys() - model.model_fields.keys():
         raise _unknown("setting", min(unknown), model)
     try:
@@ -467,6 +480,23 @@ def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[s
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         subject = f"{place} cannot be {reprlib.repr(problem['input'])}" if place else "The settings conflict"
         raise RayquantError(f"{subject}: {reason}.") from None
+
+
+def recipe_values(recipe: str | os.PathLike[str]) -> dict[str, Any]:
+    """With those of the built-in recipe that it `extends`."""
+    values = read_recipe(recipe)
+    if "extends" not in values:
+        return values
+    base = values.pop("extends")
+    built_in = built_in_recipes()
+    if not isinstance(base, str) or base not in built_in:
+        raise RayquantError(f"The recipe {recipe} can extend only a built-in one: {', '.join(built_in)}.")
+    return _overridden(recipe_values(built_in[base]), values)
+
+
+def _overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    replaced = {*_replaced_by(given), *(_DATA_SIZES if given.keys() & set(_DATA_SIZES) else ())}
+    return {name: value for name, value in values.items() if name not in replaced} | given
 
 
 def _replaced_by(given: dict[str, Any]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ def _in_capitals(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
-Name = Literal["W4A16", "W8A16", "MXFP4", "MXFP4A16", "FP8_DYNAMIC", "W8A8"]
+Name = Literal["W4A16", "W8A16", "NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4AFP8"]
 SchemeName = Annotated[Name | None, BeforeValidator(_in_capitals)]
 Bits = Annotated[Literal[2, 3, 4, 8], BeforeValidator(from_digits)]
 GroupSize = Annotated[Literal[16, 32, 48, 64, 80, 96, 112, 128, -1] | None, BeforeValidator(from_digits)]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from rayquant.events import Stage
 from rayquant.formats.checkpoint import first_not_finite
 from rayquant.kernels.products import TreeSum, tree_sum
 from rayquant.methods import refined
+from rayquant.methods.static_scales import channel_peaks
 from rayquant.methods.statistics import Statistics
 from rayquant.models.forward.partial import ShardRun
 from rayquant.models.structure import InputGroup
@@ -85,7 +86,8 @@ class ObserveSource(Task[SourceObservation]):
         def observed() -> Iterator[Pass]:
             for one in passes:
                 for input_group, tree in sums.items():
-                    tree.add(statistics_of(one.run.input_of(input_group.input_module)))
+                    inputs = one.run.input_of(input_group.input_module)
+                    tree.add(_with_peaks(context, self.layer, input_group, statistics_of(inputs), inputs))
                 if routing:
                     routing.add(one.run)
                 yield one
@@ -125,7 +127,10 @@ class ObserveInputGroup(Task[StripedStatistics]):
 
     def run(self, context: TaskContext) -> StripedStatistics:
         passes = context.passes.resumable(self.layer, self.inputs)
-        total = tree_sum(Statistics.of(one.run.input_of(self.input_group.input_module)) for one in passes)
+        inputs = (one.run.input_of(self.input_group.input_module) for one in passes)
+        total = tree_sum(
+            _with_peaks(context, self.layer.index, self.input_group, Statistics.of(one), one) for one in inputs
+        )
         return StripedStatistics.put(context, total, self.stripes)
 
 
@@ -144,11 +149,17 @@ class ObserveInputGroupPaired(ObserveInputGroup):
         source_passes = context.passes.resumable(SourceLayer(self.layer.index), self.source_inputs, is_early)
         scales = context.store.get(self.scales) if self.scales else None
         pairs = zip(passes, source_passes, strict=True)
-        total = tree_sum(self._statistics(quantized.run, source.run, scales) for quantized, source in pairs)
+        total = tree_sum(self._statistics(context, quantized.run, source.run, scales) for quantized, source in pairs)
         return StripedStatistics.put(context, total, self.stripes)
 
-    def _statistics(self, quantized: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
+    def _statistics(
+        self, context: TaskContext, quantized: ShardRun, source: ShardRun, scales: Tensor | None
+    ) -> Statistics:
         inputs = quantized.input_of(self.input_group.input_module)
+        statistics = self._paired(inputs, quantized, source, scales)
+        return _with_peaks(context, self.layer.index, self.input_group, statistics, inputs)
+
+    def _paired(self, inputs: Tensor, quantized: ShardRun, source: ShardRun, scales: Tensor | None) -> Statistics:
         source_inputs = source.input_of(self.input_group.input_module)
         residual = self.input_group.residual
         if not residual:
@@ -175,3 +186,13 @@ class AddStatistics(Task[Stored[Statistics]]):
         # The tree's first level makes new tensors, so its later ones overwrite no stored term.
         pairs = (terms[start : start + 2] for start in range(0, len(terms), 2))
         return context.put(tree_sum(pair[0] + pair[1] if pair[1:] else pair[0] for pair in pairs))
+
+
+def _with_peaks(
+    context: TaskContext, layer: int, input_group: InputGroup, statistics: Statistics, inputs: Tensor
+) -> Statistics:
+    """If one of the input group's linears has a static scale for its input."""
+    recipes = context.recipe.module_recipes[layer]
+    if not any(recipes[linear.name].scheme.has_input_scale for linear in input_group.linears):
+        return statistics
+    return replace(statistics, peaks=channel_peaks(inputs)[None])

@@ -1,7 +1,7 @@
 """Tasks on a layer's input groups: choose channel scales, solve the linears tile by tile, and refit the routers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -12,10 +12,12 @@ from torch import Tensor
 from rayquant.events import LinearRecord, Stage
 from rayquant.job_plan import Tile
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.methods.moe.solve import experts_for_input_scales, rows_for_input_scales
 from rayquant.methods.quantize_matrix import SolvedLinear, StackedLinears
 from rayquant.methods.recipe import CalibrationMode
 from rayquant.methods.registry import METHODS, mode_of
+from rayquant.methods.static_scales import input_global_scale
 from rayquant.methods.statistics import Statistics
 from rayquant.models import folds
 from rayquant.models.forward.partial import joined
@@ -110,20 +112,44 @@ class SolveTile(Task[SolvedTile]):
         return Stage(f"solving {self.input_group.input_module}", self.layer, kind="solving")
 
     def run(self, context: TaskContext) -> SolvedTile:
-        spans = self.tile.spans
         names = context.plan.names.layers[self.layer]
         context.weights.read_layers_ahead(self.layer)
         folded = _FoldedLayer(context, self.layer, self.scales)
         statistics = self._statistics(context, folded.scales)
+        row_counts = {names.module(linear): len(rows) for linear, rows in self.tile.spans}
+        matrix = StackedLinears(row_counts, context.plan.execution.tokens)
+        solver = context.solver(self.tile.recipe)
+        if self.tile.recipe.keeps_source:
+            read = partial(context.weights.source.read_packed, device=context.device)
+            linears = [solver.copied(module, read(module), matrix) for module in row_counts]
+        else:
+            linears = self._solved(context, folded, matrix, statistics)
+        if solver.has_input_scale:
+            assert statistics and statistics.peaks is not None
+            scale = input_global_scale(statistics.peaks[0])
+            linears = [replace(linear, input_global_scale=scale) for linear in linears]
+        return SolvedTile(context.put(linears), context.records(self.layer, linears))
+
+    def _solved(
+        self, context: TaskContext, folded: "_FoldedLayer", matrix: StackedLinears, statistics: Statistics | None
+    ) -> list[SolvedLinear]:
+        spans = self.tile.spans
+        solver = context.solver(self.tile.recipe)
+        shared_scales = self._shared_scales(context, folded) if solver.shares_scales else None
         weight = joined([folded.tensor(linear.key)[rows.start : rows.stop] for linear, rows in spans])
         if statistics:  # RTN takes the weights in their own dtype
             weight = weight.float()
-        row_counts = {names.module(linear): len(rows) for linear, rows in spans}
-        matrix = StackedLinears(row_counts, context.plan.execution.tokens)
         feeds_softmax = torch.cat([torch.full([len(rows)], linear.feeds_softmax) for linear, rows in spans])
-        solver = context.solver(self.tile.recipe)
-        linears = solver.quantize([matrix], weight[None], statistics, feeds_softmax.to(context.device))
-        return SolvedTile(context.put(linears), context.records(self.layer, linears))
+        return solver.quantize([matrix], weight[None], statistics, feeds_softmax.to(context.device), shared_scales)
+
+    def _shared_scales(self, context: TaskContext, folded: "_FoldedLayer") -> Tensor:
+        """From all the input group's linears on this grid, which include any that an engine fuses with the tile's."""
+        scheme = self.tile.recipe.scheme
+        recipes = context.recipe.module_recipes[self.layer]
+        linears = [linear for linear in self.input_group.linears if recipes[linear.name].scheme == scheme]
+        scales = quantizer_of(scheme).outer_scales(folded.tensor(linear.key) for linear in linears)
+        by_linear = dict(zip(linears, scales, strict=True))
+        return torch.cat([by_linear[linear][rows.start : rows.stop] for linear, rows in self.tile.spans])[None]
 
     def _statistics(self, context: TaskContext, scales: folds.Scales) -> Statistics | None:
         if not self.statistics:
@@ -149,12 +175,17 @@ class JoinTiles(Task[WrittenPart]):
 
     def run(self, context: TaskContext) -> WrittenPart:
         builder = PartBuilder(context, self.layer)
+        names = context.plan.names.layers[self.layer]
+        module_recipes = context.recipe.module_recipes[self.layer]
+        recipes = {names.module(linear): module_recipes[linear.name] for linear in self.input_group.linears}
         pieces = (piece for tile in self.tiles for piece in context.store.get(tile))
         for module, members in groupby(pieces, key=lambda piece: piece.module):
             own = list(members)
             quantized = [piece.weight for piece in own if isinstance(piece.weight, Quantized)]
             floats = [piece.weight for piece in own if isinstance(piece.weight, Tensor)]
             builder.add_weight(module, Quantized.joined(quantized) if quantized else torch.cat(floats), own[0].scheme)
+            if own[0].input_global_scale is not None:
+                builder.add_input_scale(module, own[0].input_global_scale, recipes[module])
         return builder.write(self.input_group.input_module)
 
 

@@ -12,7 +12,7 @@ from rayquant.events import LinearRecord, Stage
 from rayquant.methods.moe.hessians import ExpertObserver, SequentialObserver, SourceObserver
 from rayquant.methods.moe.refined import PairedObserver
 from rayquant.methods.moe.rows import RoutedRows
-from rayquant.methods.moe.solve import ExpertProblem, solve_experts
+from rayquant.methods.moe.solve import ExpertProblem, copy_experts, solve_experts
 from rayquant.methods.quantize_matrix import StackedLinears
 from rayquant.methods.recipe import CalibrationMode
 from rayquant.methods.registry import mode_of
@@ -40,6 +40,8 @@ class SolvedGroup(NamedTuple):
     content: Stored[Tensor]
     """Of the part's file."""
     records: tuple[LinearRecord, ...]
+    input_global_scales: list[float] | None
+    """The largest that would do for these experts: for gate and up, and for down."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,18 @@ class SolveExperts(Task[SolvedGroup]):
             folds_down=experts.folds,
             held_out=held_out,
         )
-        solved = solve_experts(problem, context.solver(module_recipe))
+        solver = context.solver(module_recipe)
+        if module_recipe.keeps_source:
+            solved = copy_experts(problem, solver, context.weights.stored_experts(self.layer, self.ids))
+        else:
+            solved = solve_experts(problem, solver)
         builder = PartBuilder(context, self.layer)
         builder.add_linears(solved.linears)
         for module, bias in solved.biases.items():
             builder.add_float(f"{module}.bias", bias)
-        return SolvedGroup(context.put(builder.content()), context.records(self.layer, solved.linears))
+        content = context.put(builder.content())
+        global_scales = None if solved.input_global_scales is None else solved.input_global_scales.tolist()
+        return SolvedGroup(content, context.records(self.layer, solved.linears), global_scales)
 
     def _prefetch(self, context: TaskContext) -> None:
         """While the task before this one computes."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.containers.safetensors import Entry, Part, read_header
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.tile_sizes import tile_sizes
 from rayquant.methods.rtn import round_to_nearest
@@ -119,6 +120,14 @@ class WeightStore:
         group = self._decoder.experts(self.checkpoint(layer), names, module, ids)
         self._reader.expect_experts(layer.index, [])
         return group
+
+    def stored_experts(self, layer: int, ids: range) -> dict[str, Quantized]:
+        """The source's own codes and scales."""
+        experts = self._plan.layers[layer].experts
+        names = self._source_names.layers[layer].experts
+        assert experts and names
+        module = self._meta_model.layers[layer].get_submodule(experts.module)
+        return self._decoder.stored_experts(self.source, names, module, ids)
 
     def all_experts(self, layer: ModelLayer) -> Iterator[ExpertGroup]:
         """A few at a time. The next are read while these are in use."""

@@ -16,22 +16,30 @@ import rayquant
 from rayquant.formats.engines import Output
 from rayquant.pipeline.local import quantize_locally
 from rayquant.pipeline.output.config import output_config
+from rayquant.pipeline.output.export_packed import Repacking
+from rayquant.pipeline.planning.model_info import ModelInfo
 from rayquant.pipeline.planning.planner import Planner
 from rayquant.pipeline.source import Source
-from rayquant.settings import Settings, parse
-from rayquant.settings.recipes import read_recipe
+from rayquant.settings import Settings, parse, recipe_values
 
 RANKS = 2
 # The method changes codes, and no name, shape or config, so all use RTN.
 COMMON_SETTINGS = {"method": "rtn", "tensor_parallel": RANKS, "device": "cpu", "workers": 1, "threads": 1}
-_FORMAT_KEYS = {"bits", "group_size", "format", "preset", "rules", "asymmetric"}
-BUILT_IN_RECIPES = {
+_FORMAT_KEYS = {"scheme", "kv_cache", "bits", "group_size", "format", "preset", "rules", "asymmetric"}
+# Static scales need rows even under RTN.
+_ROWS = [{"input_ids": list(range(start, start + 64))} for start in range(3, 190, 12)]
+_FEW_ROWS = {"calibration": _ROWS, "samples": 8}
+_RECIPE_FAMILIES = {
     "deepseek-v3": ["DeepSeek-V3", "DeepSeek-V3.2"],
     "glm-4-moe": ["GLM-4.5"],
     "kimi-k2": ["Kimi K2", "Kimi K2.5"],
     "qwen3-moe": ["Qwen3-MoE"],
-    "example": ["Llama"],
 }
+BUILT_IN_RECIPES = {"example": ["Llama"]} | {
+    name + variant: families for name, families in _RECIPE_FAMILIES.items() for variant in ("", "-blackwell", "-hopper")
+}
+_SCHEMES = ("W8A16", "NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4AFP8")
+_SCHEME_FAMILIES = ("Llama", "Qwen3-MoE", "DeepSeek-V3.2")
 
 
 class Variant(NamedTuple):
@@ -51,6 +59,13 @@ VARIANTS = {
     "--format gptq": Variant({"format": "gptq"}),
     "--format awq": Variant({"format": "awq"}),
     "--format compressed-tensors-fp8": Variant({"format": "compressed-tensors-fp8", "group_size": -1}),
+    **{f"--scheme {name}": Variant({"scheme": name}, _SCHEME_FAMILIES.__contains__) for name in _SCHEMES},
+    "--kv-cache fp8": Variant({"kv_cache": "fp8"}, _SCHEME_FAMILIES.__contains__),
+    "export --format modelopt": Variant({"scheme": "NVFP4"}, _SCHEME_FAMILIES.__contains__),
+    "--kv-cache fp8, export --format modelopt": Variant(
+        {"scheme": "NVFP4", "kv_cache": "fp8"}, _SCHEME_FAMILIES.__contains__
+    ),
+    "export --format w4afp8": Variant({"scheme": "W4AFP8", "extra_layers": "rtn"}, "DeepSeek-V3".__eq__),
 }
 
 
@@ -82,9 +97,7 @@ class Case:
 
     def plan(self, work: Path) -> Planned:
         """Raises rayquant's refusal, if there is one."""
-        planner = Planner(
-            parse(Settings, COMMON_SETTINGS | self.settings), Source.open(self.source(work), download=False)
-        )
+        planner = Planner(parse(Settings, self._all_settings), Source.open(self.source(work), download=False))
         output = planner.output_spec.for_engines
         config = output_config(planner.source.config, planner.quantization_config, output)
         return Planned(output, hashlib.sha256(config).hexdigest()[:12])
@@ -93,13 +106,28 @@ class Case:
         """Writes `out` and its export `dense`. An earlier run's are kept, with their results, if the plan is alike."""
         planned = self.plan(work)
         folder = self.folder(work)
+        solved = folder / ("solved" if self._export_format else "out")
         mark = folder / f"made-{planned.digest}"
         if not mark.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            quantize_locally(self.source(work), folder / "out", **COMMON_SETTINGS | self.settings)
+            quantize_locally(self.source(work), solved, **self._all_settings)
+            if self._export_format:
+                rayquant.export(solved, folder / "out", format=self._export_format)
             rayquant.export(folder / "out", folder / "dense", format="dense")
             mark.touch()
-        return planned
+        if not self._export_format:
+            return planned
+        repacking = Repacking(ModelInfo.of(Source.open(solved, download=False)), self._export_format)
+        return planned._replace(output=repacking.output_spec.for_engines)
+
+    @property
+    def _export_format(self) -> str:
+        return self.recipe.partition("export --format ")[2]
+
+    @property
+    def _all_settings(self) -> dict:
+        settings = COMMON_SETTINGS | self.settings
+        return _FEW_ROWS | settings if parse(Settings, settings).always_calibrates else settings
 
 
 def all_cases() -> Iterator[Case]:
@@ -109,7 +137,7 @@ def all_cases() -> Iterator[Case]:
                 yield Case(family, recipe, variant.settings)
         for name, families in BUILT_IN_RECIPES.items():
             if family in families:
-                settings = {key: value for key, value in read_recipe(name).items() if key in _FORMAT_KEYS}
+                settings = {key: value for key, value in recipe_values(name).items() if key in _FORMAT_KEYS}
                 yield Case(family, f"--config {name}", settings)
 
 

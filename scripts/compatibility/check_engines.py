@@ -51,7 +51,9 @@ def is_broken(name: str, finding: Finding, output: Output) -> bool:
         return False
     if name == "vllm-serve":
         # A CPU lacks kernels that a GPU has for the other formats, so vllm-load decides on those.
-        return output.format == "compressed-tensors" and not output.uses(lambda scheme: not scheme.symmetric)
+        is_plain = not output.uses(lambda scheme: not (scheme.symmetric and scheme.is_integer))
+        has_wider_experts = any(scheme.bits > 4 for scheme in output.expert_schemes)
+        return output.format == "compressed-tensors" and is_plain and not has_wider_experts
     return not (name.endswith("-ep") and any("expert parallelism" in one.when for one in conditions(output, engine)))
 
 

@@ -136,11 +136,15 @@ class Check(NamedTuple):
     method: Scoring | Loading
     venv: str | None
     """None for this Python."""
-    formats: tuple[str, ...] = (*COMPRESSED_TENSORS, *GPTQ_AND_AWQ)
+    formats: tuple[str, ...] = (*COMPRESSED_TENSORS, *GPTQ_AND_AWQ, "modelopt", "w4afp8")
 
     def suits(self, case: Case, output: Output) -> bool:
-        needs_experts = isinstance(self.method, Loading) and self.method.expert_parallel
-        return output.format in self.formats and (has_experts(case.family) or not needs_experts)
+        if output.format not in self.formats:
+            return False
+        if isinstance(self.method, Loading):
+            return has_experts(case.family) or not self.method.expert_parallel
+        # The dense export, which the scores are compared with, rounds no activations.
+        return not (output.declared.kv_cache or output.uses(lambda scheme: scheme.activations))
 
 
 CHECKS = {

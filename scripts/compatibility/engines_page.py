@@ -82,7 +82,7 @@ def page() -> str:
     text = PAGE.read_text()
     for name, content in {"results": results(), "family limits": family_limits(), "limits": limits()}.items():
         before, mark, rest = text.partition(f"<!-- Written by engines_page.py: {name}. -->\n")
-        text = f"{before}{mark}\n{content}\n\n{rest[rest.index('<!-- EmbeddingOrHead. -->') :]}"
+        text = f"{before}{mark}\n{content}\n\n{rest[rest.index('<!-- End. -->') :]}"
     return text
 
 

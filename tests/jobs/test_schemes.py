@@ -1,5 +1,6 @@
 """The named schemes, against the compressed-tensors library's presets and reader."""
 
+import json
 from typing import get_args
 
 import pytest
@@ -40,6 +41,10 @@ def dense(tmp_path_factory):
 
 def declared(arguments):
     return arguments and arguments.model_dump(include=DECLARED)
+
+
+def assert_same_logits(*folders):
+    assert torch.equal(*(rayquant.load(folder, device="cpu")(tiny.probe_ids()).logits for folder in folders))
 
 
 def assert_library_decodes_the_same(out, scratch):
@@ -159,3 +164,49 @@ def test_columns_that_do_not_fill_a_schemes_groups_are_refused(tmp_path):
     model = tiny.save_model("llama", tmp_path / "model", num_hidden_layers=1, hidden_size=80, num_attention_heads=2)
     with pytest.raises(RayquantError, match=r"MXFP4 needs columns in multiples of 32, and .*q_proj has 80"):
         rayquant.plan(model, scheme="MXFP4", method="rtn")
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4", "NVFP4A16"])
+def test_modelopts_layout_has_the_same_codes_and_reciprocal_scales(dense, rows_file, tmp_path, scheme):
+    out = tmp_path / "out"
+    exported = tmp_path / "exported"
+    quantize(dense, out, scheme=scheme, kv_cache="fp8", method="gptq", calibration=rows_file)
+    rayquant.export(out, exported, format="modelopt")
+    before = tensors_of(out)
+    after = tensors_of(exported)
+    assert len(before) == len(after)
+    linear = "model.layers.1.mlp.up_proj"
+    assert torch.equal(after[f"{linear}.weight"], before[f"{linear}.weight_packed"])
+    assert after[f"{linear}.weight_scale_2"] * before[f"{linear}.weight_global_scale"] == 1
+    assert after["model.layers.1.self_attn.v_proj.v_scale"] == before["model.layers.1.self_attn.v_scale"]
+    assert json.loads((exported / "hf_quant_config.json").read_text())["quantization"]["kv_cache_quant_algo"] == "FP8"
+    assert_same_logits(out, exported)
+
+
+def test_sglangs_w4afp8_layout_gives_the_same_logits(moe, rows_file, tmp_path):
+    quantize(moe, tmp_path / "out", scheme="W4AFP8", method="gptq", calibration=rows_file)
+    rayquant.export(tmp_path / "out", tmp_path / "exported", format="w4afp8", engine="rayquant")
+    expert = "model.layers.1.mlp.experts.2.down_proj"
+    words = tensors_of(tmp_path / "out")[f"{expert}.weight_packed"]
+    octets = tensors_of(tmp_path / "exported")[f"{expert}.weight"]
+    assert torch.equal(octets.view(torch.uint8), words.view(torch.uint8) ^ 0x88)
+    assert_same_logits(tmp_path / "out", tmp_path / "exported")
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "w4afp8"])
+def test_a_layout_that_cannot_hold_the_scheme_is_refused(dense, tmp_path, layout):
+    quantize(dense, tmp_path / "out", method="rtn")
+    with pytest.raises(RayquantError, match=f"The {layout} format cannot hold"):
+        rayquant.export(tmp_path / "out", tmp_path / "exported", format=layout)
+    assert not list((tmp_path / "exported").glob("*"))
+
+
+def test_a_recipe_extends_a_built_in_one(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("extends: glm-4-moe-blackwell\nsamples: 16\n")
+    settings = parse(Settings, {"tensor_parallel": 4}, recipe)
+    assert (settings.scheme, settings.seq_len, settings.tensor_parallel) == ("NVFP4", 4096, 4)
+    assert (settings.samples, settings.tokens_per_expert) == (16, None)
+    recipe.write_text(f"extends: {recipe}\n")
+    with pytest.raises(RayquantError, match="only a built-in one"):
+        parse(Settings, {}, recipe)

@@ -14,16 +14,8 @@ Config = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Codec(Protocol):
-    """Turns one `Quantized` into tensors, whose names follow the linear's own, and back."""
-
-    @property
-    def CODES(self) -> str:
-        """The tensor whose presence marks a linear as packed integers."""
-
-    @property
-    def TENSORS(self) -> tuple[str, ...]:
-        """Every tensor that may stand in for such a linear's weight."""
+class Encoder(Protocol):
+    """Turns one `Quantized` into tensors, whose names follow the linear's own."""
 
     def scale_dtype(self, model_dtype: str) -> str: ...
 
@@ -32,6 +24,21 @@ class Codec(Protocol):
 
     def encode(self, weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
         """Also for meta tensors, from which a plan takes its sizes."""
+
+    def describe(self, declared: Declaration) -> dict[str, Any]:
+        """The `quantization_config` of config.json. Refuses what the format cannot say."""
+
+
+class Codec(Encoder, Protocol):
+    """Reads them back too."""
+
+    @property
+    def CODES(self) -> str:
+        """The tensor whose presence marks a linear as packed integers."""
+
+    @property
+    def TENSORS(self) -> tuple[str, ...]:
+        """Every tensor that may stand in for such a linear's weight."""
 
     def decode(self, tensors: Mapping[str, Tensor], config: Config) -> Quantized:
         """Packed integers. `scaled_floats` reads the other grids, whoever wrote them."""
@@ -47,6 +54,3 @@ class Codec(Protocol):
 
     def activations(self, module: str, config: Config) -> Activations | None:
         """What it declares that any quantized linear's input is rounded to."""
-
-    def describe(self, declared: Declaration) -> dict[str, Any]:
-        """The `quantization_config` of config.json. Refuses what the format cannot say."""

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from rayquant.kernels import packing
 from rayquant.kernels.quantizers.quantized import Quantized
+from rayquant.kernels.quantizers.registry import quantizer_of
 from rayquant.kernels.quantizers.scheme import Activations, Scheme
 
 PACKED_CODES = "weight_packed"
+WEIGHT_GLOBAL_SCALE = "weight_global_scale"
 INPUT_GLOBAL_SCALE = "input_global_scale"
 PACKED_FORMAT = "pack-quantized"
 FLOAT_FORMAT = "float-quantized"
@@ -66,7 +68,7 @@ def _encode_int8(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
 
 def _encode_fp8(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
     block_rows = max(1, scheme.group_size)
-    scales = weight.scales[::block_rows]
+    scales = weight.scales[::block_rows].to(quantizer_of(scheme).scale_dtype)
     return {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": scales}
 
 
@@ -75,7 +77,7 @@ def _encode_nvfp4(weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
     return {
         PACKED_CODES: _nibbles(weight.codes),
         "weight_scale": (weight.scales * weight.global_scales).to(torch.float8_e4m3fn),
-        "weight_global_scale": weight.global_scales[0],
+        WEIGHT_GLOBAL_SCALE: weight.global_scales[0],
     }
 
 
@@ -89,9 +91,11 @@ def _nibbles(codes: Tensor) -> Tensor:
     return packing.pack(codes, 4).view(torch.uint8)
 
 
+KV_CACHE = _FP8 | {"strategy": "tensor", "dynamic": False}
 # By a scheme's `grid`.
 GRIDS = {
     "integer": StoredGrid(PACKED_FORMAT, _integer_weights, _encode_integers),
+    "int4-fp8": StoredGrid(PACKED_FORMAT, _integer_weights, _encode_integers),
     "int8": StoredGrid("int-quantized", _integer_weights, _encode_int8),
     "fp8": StoredGrid(FLOAT_FORMAT, lambda _: _FP8 | {"strategy": "channel"}, _encode_fp8),
     "fp8-block": StoredGrid(FLOAT_FORMAT, lambda _: fp8_block_weights((128, 128)), _encode_fp8),

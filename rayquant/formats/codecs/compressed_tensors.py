@@ -14,6 +14,7 @@ from rayquant.formats.codecs.compressed_grids import (
     FLOAT_FORMAT,
     GRIDS,
     INPUTS,
+    KV_CACHE,
     PACKED_CODES,
     PACKED_FORMAT,
     fp8_block_weights,
@@ -125,13 +126,14 @@ def describe(declared: Declaration) -> dict[str, Any]:
     if any(scheme.is_integer for scheme in declared.experts.values()):
         # SGLang goes by this for experts. For linears, every loader goes by the group's own.
         formats = {PACKED_FORMAT}
-    return {
+    config = {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
         "quantization_status": "compressed",
         "ignore": [*with_fused_names(declared.floats), *(f"re:{tree_pattern(tree)}" for tree in declared.float_trees)],
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }
+    return config | {"kv_cache_scheme": dict(KV_CACHE)} if declared.kv_cache else config
 
 
 def _groups(declared: Declaration, scheme: Scheme) -> Iterator[dict[str, Any]]:

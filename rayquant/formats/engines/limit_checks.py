@@ -6,7 +6,7 @@ from dataclasses import replace
 from rayquant.formats.engines.families import family_of
 from rayquant.formats.engines.limits import LIMITS
 from rayquant.formats.engines.output import ENGINES, SGLANG, Limit, Output
-from rayquant.formats.engines.tiles import FP8_BLOCKS, MARLIN_TILES
+from rayquant.formats.engines.tiles import MARLIN_TILES, WIDTH_LIMITS
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 
@@ -50,12 +50,12 @@ def tensor_parallel_sizes(output: Output, split: Iterable[tuple[int, int]], head
     `split` holds each width that is cut over the ranks, and the group or block that must not be cut.
     """
     split = list(split)
-    needs_tiles = not obstacles(output)[SGLANG]
+    known = obstacles(output)
+    width_limits = [limit for limit in WIDTH_LIMITS if not all(known[engine] for engine in limit.engines)]
     return [
         size
         for size in TENSOR_PARALLEL_SIZES
         if (heads or size) % size == 0
         and all(width % (size * max(1, unit)) == 0 for width, unit in split)
-        and not FP8_BLOCKS.applies(replace(output, ranks=size))
-        and not (needs_tiles and MARLIN_TILES.applies(replace(output, ranks=size)))
+        and not any(limit.applies(replace(output, ranks=size)) for limit in width_limits)
     ]

@@ -2,10 +2,52 @@
 
 from rayquant.formats.engines.families import family_of
 from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit
-from rayquant.formats.engines.tiles import FP8_BLOCKS, MARLIN_TILES
+from rayquant.formats.engines.tiles import WIDTH_LIMITS
 
 LIMITS = (
     Limit((GPTQMODEL,), "it does not read compressed-tensors", lambda o: o.is_compressed_tensors),
+    Limit((GPTQMODEL,), "it does not read modelopt or w4afp8", lambda o: o.is_export_only),
+    Limit((TRANSFORMERS,), "it does not read modelopt or w4afp8", lambda o: o.is_export_only, silent=True),
+    Limit(
+        (SGLANG,),
+        "in the w4afp8 format it takes every linear of the layers for a quantized one",
+        lambda o: o.format == "w4afp8" and (o.float_linears or o.float_experts),
+        silent=True,
+    ),
+    Limit(
+        (VLLM, SGLANG),
+        "in the w4afp8 format it takes a draft for a quantized one; quantize with --extra-layers rtn",
+        lambda o: o.format == "w4afp8" and o.declared.float_trees,
+        when="with speculative decoding",
+    ),
+    Limit(
+        (SGLANG,),
+        "it has a W4AFP8 kernel only for routed experts",
+        lambda o: any(scheme.name == "W4AFP8" for scheme in o.declared.linears.values()),
+    ),
+    Limit(
+        (VLLM, SGLANG),
+        "its kernels for W4AFP8 are made for that alone",
+        lambda o: o.uses(lambda s: s.name == "W4AFP8"),
+        when="on a GPU other than a Hopper, such as an H100,",
+    ),
+    Limit(
+        (SGLANG,),
+        "it has no kernel for routed experts in W8A8",
+        lambda o: any(scheme.name == "W8A8" for scheme in o.expert_schemes),
+    ),
+    Limit(
+        (SGLANG,),
+        "it skips MXFP4 experts, except DeepSeek's",
+        lambda o: any(s.grid == "mxfp4" for s in o.expert_schemes) and not family_of(o.family).packs_mxfp4_experts,
+        silent=True,
+    ),
+    Limit(
+        (SGLANG,),
+        "it skips the KV cache's scales, except Llama's, and DeepSeek's in the modelopt format",
+        lambda o: o.declared.kv_cache and o.format not in family_of(o.family).cache_scale_formats,
+        silent=True,
+    ),
     Limit((VLLM, SGLANG), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")),
     Limit(
         (TRANSFORMERS,),
@@ -140,7 +182,5 @@ LIMITS = (
         "it is not known to read a quantized embedding for this family",
         lambda o: o.declared.embedding and not family_of(o.family).packs_embedding,
     ),
-    FP8_BLOCKS,
-    # Last, so that it is the verdict only where other widths would be enough.
-    MARLIN_TILES,
+    *WIDTH_LIMITS,
 )

@@ -73,6 +73,10 @@ class Output:
         return self.format.startswith("compressed-tensors")
 
     @property
+    def is_export_only(self) -> bool:
+        return self.format in ("modelopt", "w4afp8")
+
+    @property
     def is_gptq(self) -> bool:
         return self.format.startswith("gptq")
 

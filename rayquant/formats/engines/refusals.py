@@ -28,8 +28,9 @@ def with_refusals(config: dict[str, Any], output: Output | None) -> dict[str, An
             part["transformers_weights"] = message
     if message := _refusal(SGLANG, output):
         config["quantization_config"]["linear_fp8_config"] = {"activation_scheme": message}
-    # GPTQModel refuses compressed-tensors by itself.
-    if not output.is_compressed_tensors and (message := _refusal(GPTQMODEL, output)):
+    # GPTQModel refuses other formats than its own by itself.
+    is_gptqmodels = not (output.is_compressed_tensors or output.is_export_only)
+    if is_gptqmodels and (message := _refusal(GPTQMODEL, output)):
         config["quantization_config"]["pack_dtype"] = message
     return config
 

@@ -106,6 +106,10 @@ class Quantizer:
         round_within_(group_scale, self.scale_type, *self.scale_range)
         return group_scale.mul_(outer[..., None])
 
+    def settled(self, scales: Tensor, outer: Tensor) -> Tensor:
+        """The scales [..., N, G] once all of a row's are chosen, for a grid that has a rule about them together."""
+        return scales
+
     def bounds(self, zero: Array) -> tuple[Array | float, Array | float]:
         """The lowest and the highest `level - zero`."""
         offset = self.zero_point if self.scheme.symmetric else zero
@@ -122,6 +126,7 @@ class Quantizer:
 
     def quantize(self, weight: Tensor, grid: Grid, outer: Tensor) -> Quantized:
         """Round `weight` [..., N, K] to nearest."""
+        grid = grid._replace(scale=self.settled(grid.scale[..., 0], outer)[..., None])
         groups = self.grouped(weight).flatten(0, -3)
         scale = grid.scale.flatten(0, -3)
         zero = grid.zero.flatten(0, -3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -10,7 +11,7 @@ from rayquant.kernels.quantizers.elements import E4M3, power_of_two_above
 
 # For what a refit or error feedback adds to a block's largest weight. It costs floats no precision.
 _HEADROOM = 1.25
-# That float16 holds.
+# transformers holds the scales in the model's dtype, which may be float16.
 _SMALLEST_SCALE = 2.0**-24
 
 
@@ -30,6 +31,7 @@ class Fp8BlockQuantizer(Quantizer):
 
     element = E4M3
     scale_range = (1.0, 1.0)
+    scale_dtype = torch.float32
     shares_outer_scales = True
     has_fine_scales = False
 

@@ -1,12 +1,13 @@
 """Evenly spaced levels, with a scale for each group, and a zero point too unless the scheme is symmetric."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rayquant.kernels.quantizers.base import Grid, Quantizer
-from rayquant.kernels.quantizers.elements import INT8_LARGEST, Integers
+from rayquant.kernels.quantizers.elements import E4M3, INT8_LARGEST, Floats, Integers, round_within_
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 
@@ -18,6 +19,10 @@ _FACTORS = {
     8: (1.0,),
 }
 _SOLVER_FACTOR_RANGES = {2: (0.4, 0.9), 3: (0.65, 1.0), 4: (0.84, 1.02), 8: (0.99, 1.02)}
+_USUAL_FACTOR = 0.95
+# Times E4M3's four binary digits, that makes the eight of bfloat16.
+_FOUR_DIGITS = Floats(8, 3, 2.0**127)
+_SMALLEST_ROW_SCALE = 2.0**-24
 
 
 class IntegerQuantizer(Quantizer):
@@ -29,6 +34,32 @@ class IntegerQuantizer(Quantizer):
 
     def solver_factors(self, count: int) -> tuple[float, ...]:
         return tuple(torch.linspace(*_SOLVER_FACTOR_RANGES[self.scheme.bits], count).tolist())
+
+
+class Int4Fp8Quantizer(IntegerQuantizer):
+    """W4AFP8. As vLLM loads it, it makes each row's scales E4M3 multiples of their largest over 448.
+
+    These scales are such multiples already, so that it changes none.
+    """
+
+    scale_type = E4M3
+    # vLLM divides them by 8, after which they must still be normal numbers.
+    scale_range = (8 * E4M3.smallest_normal, E4M3.highest)
+    has_fine_scales = False
+
+    def outer_scales(self, linears: Iterable[Tensor]) -> list[Tensor]:
+        return [self._row_scales(linear) for linear in linears]
+
+    def settled(self, scales: Tensor, outer: Tensor) -> Tensor:
+        """A row's largest scale goes to the top of E4M3, where it nearly always is."""
+        return scales.scatter(-1, scales.argmax(-1, keepdim=True), E4M3.highest * outer)
+
+    def _row_scales(self, linear: Tensor) -> Tensor:
+        below, above = self.reach
+        largest = torch.maximum(-linear.amin(-1, keepdim=True) / below, linear.amax(-1, keepdim=True) / above)
+        scales = largest.float() * (_USUAL_FACTOR / E4M3.highest)
+        round_within_(scales, _FOUR_DIGITS, _SMALLEST_ROW_SCALE, _FOUR_DIGITS.highest)
+        return scales
 
 
 class QqqQuantizer(IntegerQuantizer):

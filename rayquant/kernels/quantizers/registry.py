@@ -3,7 +3,7 @@ from functools import cache
 from rayquant.kernels.quantizers.base import Quantizer
 from rayquant.kernels.quantizers.fp4 import Mxfp4Quantizer, Nvfp4Quantizer
 from rayquant.kernels.quantizers.fp8 import Fp8BlockQuantizer, Fp8Quantizer
-from rayquant.kernels.quantizers.integer import IntegerQuantizer, QqqQuantizer
+from rayquant.kernels.quantizers.integer import Int4Fp8Quantizer, IntegerQuantizer, QqqQuantizer
 from rayquant.kernels.quantizers.scheme import Scheme
 
 # By a scheme's `grid`.
@@ -11,6 +11,7 @@ QUANTIZERS: dict[str, type[Quantizer]] = {
     "integer": IntegerQuantizer,
     "qqq": QqqQuantizer,
     "int8": IntegerQuantizer,
+    "int4-fp8": Int4Fp8Quantizer,
     "fp8": Fp8Quantizer,
     "fp8-block": Fp8BlockQuantizer,
     "nvfp4": Nvfp4Quantizer,

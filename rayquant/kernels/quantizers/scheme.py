@@ -40,7 +40,13 @@ class Scheme:
 
     @property
     def is_integer(self) -> bool:
-        return self.grid in ("integer", "qqq")
+        """Whether it is stored as packed integers."""
+        return self.grid in ("integer", "qqq", "int4-fp8")
+
+    @property
+    def has_input_scale(self) -> bool:
+        """Whether a scale for the input is calibrated and stored."""
+        return self.activations == "nvfp4"
 
     @property
     def int8_inputs(self) -> bool:
@@ -66,5 +72,6 @@ FIXED_SCHEMES = {
     "FP8_DYNAMIC": Scheme(8, -1, True, grid="fp8", activations="fp8"),
     "FP8_BLOCK": Scheme(8, 128, True, grid="fp8-block", activations="fp8-group"),
     "W8A8": Scheme(8, -1, True, grid="int8", activations="int8"),
+    "W4AFP8": Scheme(4, 128, True, grid="int4-fp8", activations="fp8"),
 }
 """The others, as compressed-tensors defines them."""

@@ -39,7 +39,7 @@ class ColumnSolver:
         self.codes = torch.empty_like(self.target, dtype=torch.uint8)
 
     def use_grid(self, grid: Grid) -> None:
-        self.scales = transposed(grid.scale[..., 0])
+        self.scales = transposed(self.quantizer.settled(grid.scale[..., 0], self.outer))
         self.zeros = transposed(grid.zero[..., 0])
 
     def sweep(self, feedback: Tensor, *, revisit: bool = False) -> None:
@@ -64,6 +64,7 @@ class ColumnSolver:
         """Round each group under several grids at once, and keep for each row the one that really cost least.
 
         Missing what was wanted of column j by r costs `pivots[j] * r²`. `order` must keep each group together.
+        A sweep with `revisit` must follow, since settling a row's scales may change one.
         """
         group_order = self.groups[:, :: self.width]
         group_count = group_order.shape[1]
@@ -89,7 +90,7 @@ class ColumnSolver:
                 factors,
             )
         places = group_order.argsort(-1)
-        self.scales = take_rows(scales, places)
+        self.scales = transposed(self.quantizer.settled(take_rows(scales, places).mT, self.outer))
         self.zeros = take_rows(zeros, places)
 
     def result(self) -> Quantized:

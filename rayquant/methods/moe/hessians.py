@@ -4,14 +4,19 @@ A token counts by its routing weight, which is what its error is multiplied by.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from rayquant.methods.moe.rows import RoutedRows
+from rayquant.methods.static_scales import channel_peaks, input_global_scale
 from rayquant.methods.statistics import Statistics
+from rayquant.methods.subsample import spread_rows
 from rayquant.models.forward.experts import ExpertGroup
+
+_UNROUTED_TOKENS = 256
 
 
 @dataclass
@@ -31,6 +36,28 @@ class ExpertObserver(ABC):
     def source_down(self) -> Statistics | None:
         """Of down's inputs in the source, to choose its channel scales by, if the mode has those."""
         return None
+
+    def input_global_scales(self, solved: ExpertGroup) -> Tensor:
+        """[2]: NVFP4's, for gate and up and for down, that hold the inputs of all these experts.
+
+        Each is also tried on tokens that were not routed to it, which is all that an idle one has.
+        """
+        unrouted = self._any_inputs()
+        solved = replace(solved, rounds_inputs=None)
+        down_peaks = []
+        for index, rows in self.routed.by_expert():
+            inputs = self._as_folded(torch.cat([rows.inputs, unrouted]))
+            down_peaks.append(channel_peaks(solved.activations(index, inputs)))
+        gate_up_peaks = self._as_folded(torch.maximum(channel_peaks(self.routed.rows.inputs), channel_peaks(unrouted)))
+        down = input_global_scale(torch.stack(down_peaks)).amin(0)
+        return torch.cat([input_global_scale(gate_up_peaks), down])
+
+    def _any_inputs(self) -> Tensor:
+        return spread_rows(self.routed.rows.inputs, _UNROUTED_TOKENS)
+
+    def _as_folded(self, inputs: Tensor) -> Tensor:
+        """Rows as the quantized layer would give them."""
+        return inputs
 
 
 class SequentialObserver(ExpertObserver):
@@ -60,6 +87,9 @@ class SourceObserver(ExpertObserver):
 
     def source_down(self) -> Statistics:
         return self._source_down
+
+    def _as_folded(self, inputs: Tensor) -> Tensor:
+        return inputs if self.input_scales is None else inputs / self.input_scales.to(inputs.dtype)
 
     @cached_property
     def _source_down(self) -> Statistics:

@@ -93,6 +93,9 @@ class PairedObserver(ExpertObserver):
         share = error_share(rows)
         return wanted if share is None else wanted.add_(share)
 
+    def _any_inputs(self) -> Tensor:
+        return self.prior.inputs
+
     def _gate_up_of(self, rows: ExpertRows) -> Statistics:
         """In place, since these rows are a copy."""
         source_inputs = rows.source_inputs

@@ -1,6 +1,6 @@
 """Solving a group of routed experts as one batch: gate and up together, and then down behind them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class SolvedExperts(NamedTuple):
     linears: list[SolvedLinear]
     biases: dict[str, Tensor]
     """By their module's name."""
+    input_global_scales: Tensor | None = None
+    """See `ExpertObserver.input_global_scales`."""
 
 
 def solve_experts(problem: ExpertProblem, solver: MatrixSolver) -> SolvedExperts:
@@ -50,11 +52,14 @@ def solve_experts(problem: ExpertProblem, solver: MatrixSolver) -> SolvedExperts
 
     linears = solver.quantize(problem.gate_up, group.gate_up, observer.gate_up() if observer else None)
     down_statistics = None
+    global_scales = None
     if observer:
         stored = torch.cat([linear.values(solver.model_dtype) for linear in linears])
         stored = stored.view(group.gate_up.shape).to(problem.source.gate_up.dtype)
-        down_statistics = observer.down(replace(group, gate_up=stored), down_scales)
-        del stored
+        solved = replace(group, gate_up=stored)
+        down_statistics = observer.down(solved, down_scales)
+        global_scales = observer.input_global_scales(solved) if solver.has_input_scale else None
+        del stored, solved
     linears += solver.quantize(problem.down, group.down, down_statistics)
 
     if problem.held_out and solver.module_recipe.trains and isinstance(observer, PairedObserver):
@@ -63,7 +68,16 @@ def solve_experts(problem: ExpertProblem, solver: MatrixSolver) -> SolvedExperts
             own = [linear for linear in linears if linear.expert == expert]
             trained |= train_expert(own, group, index, observer, problem.held_out, solver.recipe.seed)
         linears = [replace(linear, weight=trained.get(linear.module, linear.weight)) for linear in linears]
-    return SolvedExperts(linears, _biases(problem.gate_up, group.gate_up_bias) | _biases(problem.down, group.down_bias))
+    return SolvedExperts(linears, _all_biases(problem, group), global_scales)
+
+
+def copy_experts(problem: ExpertProblem, solver: MatrixSolver, stored: Mapping[str, Quantized]) -> SolvedExperts:
+    """For experts that keep the source's bytes, which `stored` has by their modules' names."""
+    matrices = (*problem.gate_up, *problem.down)
+    linears = [solver.copied(module, stored[module], matrix) for matrix in matrices for module in matrix.rows]
+    observer = problem.observer if solver.has_input_scale else None
+    global_scales = observer.input_global_scales(problem.source) if observer else None
+    return SolvedExperts(linears, _all_biases(problem, problem.source), global_scales)
 
 
 def experts_for_input_scales(count: int) -> list[int]:
@@ -91,6 +105,10 @@ def _down_scales(problem: ExpertProblem, solver: MatrixSolver) -> Tensor:
         if solver.skips_solver(matrix):
             scales[index] = 1
     return scales
+
+
+def _all_biases(problem: ExpertProblem, group: ExpertGroup) -> dict[str, Tensor]:
+    return _biases(problem.gate_up, group.gate_up_bias) | _biases(problem.down, group.down_bias)
 
 
 def _biases(matrices: Sequence[StackedLinears], biases: Tensor | None) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rayquant.formats.checkpoint import Checkpoint
 from rayquant.formats.containers.safetensors import Entry
+from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.models.forward.experts import ExpertGroup
 from rayquant.models.forward.partial import Layer
 from rayquant.models.forward.patching import round_inputs
@@ -74,11 +75,27 @@ class WeightReader:
         )
 
     def _input_global_scales(self, checkpoint: Checkpoint, names: ExpertNames, ids: Sequence[int]) -> Tensor:
-        """They are joined on the host, so that they take one copy to the device."""
         projections = names.projections[0], names.projections[-1]
         keys = (f"{names.module(expert, projection)}.weight" for expert in ids for projection in projections)
-        scales = [checkpoint.input_global_scale(key, torch.device("cpu")) for key in keys]
-        return torch.cat(scales).view(-1, 2).to(self.meta_model.device, non_blocking=True)
+        return torch.cat([checkpoint.input_global_scale(key, self.meta_model.device) for key in keys]).view(-1, 2)
+
+    def stored_experts(
+        self, checkpoint: Checkpoint, names: ExpertNames, module: nn.Module, ids: Sequence[int]
+    ) -> dict[str, Quantized]:
+        """Their codes and scales, by each projection's name in an output."""
+        device = self.meta_model.device
+        stored: dict[str, Quantized] = {}
+        for expert in ids:
+            modules = [names.module(expert, projection) for projection in names.projections]
+            if not _is_stacked(checkpoint, names, ids):
+                stored |= {name: checkpoint.read_packed(name, device) for name in modules}
+                continue
+            gate_up = checkpoint.read_scaled(names.stacks["gate_up_proj"], device, expert).quantized()
+            down = checkpoint.read_scaled(names.stacks["down_proj"], device, expert).quantized()
+            width = len(gate_up.codes) // 2
+            halves = [gate_up[:width], gate_up[width:]] if module.is_concatenated else [gate_up[::2], gate_up[1::2]]
+            stored |= dict(zip(modules, [*halves, down], strict=True))
+        return stored
 
     def non_layer(self, checkpoint: Checkpoint, names: ModelNames, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Some of the tensors outside the layers."""

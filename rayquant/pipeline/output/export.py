@@ -46,13 +46,15 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
     quantization = None
     cautions = list(source.cautions())
     adapter_entries = {}
+    config_files = {}
     if settings.format == "dense":
         tensors = dense_tensors(model_info, reader)
     else:
         repacking = Repacking(model_info, settings.format, settings.engine)
         tensors = repacking.tensors(reader)
         output = repacking.output_spec.for_engines
-        quantization = repacking.output_spec.quantization_config
+        quantization = repacking.quantization_config
+        config_files = repacking.config_files()
         cautions += repacking.output_spec.engine_cautions()
         adapter_entries = {key: entry for key, entry in source.entries.items() if is_adapters(key)}
     # No weight changes, so the figures of the job that made the codes still hold.
@@ -68,7 +70,7 @@ def export(source: Source, folder: Folder, settings: ExportSettings, hub_id: str
                 writer.start(name, own)
             weights = writer.finish(adapter_entries)
         source_check.result()
-        files = weights.descriptions | documents(out, source, weights, base_model, output, job)
+        files = config_files | weights.descriptions | documents(out, source, weights, base_model, output, job)
         if source.folder.has(LOGPROBS_FILE):
             files[LOGPROBS_FILE] = source.folder.read(LOGPROBS_FILE)
         finish_output(out, source, files, output_config(source.config, quantization, output))

@@ -1,8 +1,10 @@
 """What an output's config must declare: each module's scheme, under every name that a loader knows it by."""
 
 import re
+from dataclasses import replace
 
 from rayquant.formats.declaration import Declaration
+from rayquant.formats.engines.families import UNFUSING_NAME, shared_and_routed_schemes
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.pipeline.planning.engine_names import spellings
 from rayquant.pipeline.planning.model_info import EmbeddingOrHead, module_of
@@ -27,7 +29,7 @@ def declaration_of(tensors: OutputTensors) -> Declaration:
 
     embedding, head = table.model_info.embedding_and_head
     trees = _float_trees(table)
-    return Declaration(
+    declaration = Declaration(
         table.scheme,
         linears,
         experts,
@@ -37,7 +39,18 @@ def declaration_of(tensors: OutputTensors) -> Declaration:
         fp8_block=next(iter(tensors.fp8_blocks.values()), Declaration.fp8_block),
         head=if_quantized(head),
         embedding=if_quantized(embedding),
+        kv_cache=bool(table.cached_attentions),
     )
+    if _must_unfuse_shared_experts(table, declaration):
+        return replace(declaration, floats=[*declaration.floats, UNFUSING_NAME])
+    return declaration
+
+
+def _must_unfuse_shared_experts(table: ModuleTable, declaration: Declaration) -> bool:
+    if not (table.family.may_fuse_shared and table.settings.format.startswith("compressed-tensors")):
+        return False
+    pairs = shared_and_routed_schemes(declaration, table.moe_blocks)
+    return any(shared and routed and shared != routed for shared, routed in pairs)
 
 
 def _names(table: ModuleTable, module: str) -> list[str]:

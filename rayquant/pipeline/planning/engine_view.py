@@ -8,7 +8,7 @@ from rayquant.formats.engines import Output, Shape
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.models.hf.config import setting
 from rayquant.models.hf.loader_checks import needs_float_weights
-from rayquant.pipeline.planning.model_info import Candidate, module_of, within_layer
+from rayquant.pipeline.planning.model_info import Candidate, within_layer
 from rayquant.pipeline.planning.module_table import ModuleTable
 from rayquant.pipeline.planning.output_tensors import OutputTensors
 
@@ -31,8 +31,8 @@ def engine_view(tensors: OutputTensors, declaration: Declaration) -> Output:
         initialises_from_weights=needs_float_weights(meta_model, table.layers),
         float_linears=keeps_a_linear or any(layer.skipped for layer in model_info.layers),
         has_adapter=table.has_adapter,
-        shapes=_served_shapes(table, lambda scheme: scheme.is_integer or scheme.bits == 4),
-        block_shapes=_served_shapes(table, lambda scheme: scheme.grid == "fp8-block"),
+        shapes=_served_shapes(table, _modules(table, lambda scheme: scheme.is_integer or scheme.bits == 4)),
+        block_shapes=_served_shapes(table, [*tensors.fp8_blocks, *_modules(table, _is_fp8_block)]),
         ranks=table.settings.tensor_parallel,
     )
     return _with_experts(output, tensors)
@@ -47,7 +47,7 @@ def _with_experts(output: Output, tensors: OutputTensors) -> Output:
     bias = f"{first.module(0, first.projections[-1])}.bias"
     # vLLM's loader for fused experts knows no zero points.
     can_be_fused = output.format == "compressed-tensors" and all(
-        scheme.is_integer and scheme.symmetric for scheme in output.expert_schemes
+        scheme.grid == "integer" and scheme.symmetric for scheme in output.expert_schemes
     )
     return replace(
         output,
@@ -57,7 +57,7 @@ def _with_experts(output: Output, tensors: OutputTensors) -> Output:
         expert_names=first.projections,
         expert_biases="down_proj_bias" in first.stacks or bias in tensors.weights,
         has_fused_experts=table.family.has_fused_experts and can_be_fused,
-        moe_blocks=frozenset(module_of(linear.experts) for linear in table.candidates.values() if linear.experts),
+        moe_blocks=table.moe_blocks,
     )
 
 
@@ -85,12 +85,20 @@ def _storage_name(scheme: Scheme) -> str:
     return " ".join([grid, *(trait for trait, holds in traits.items() if holds)])
 
 
-def _served_shapes(table: ModuleTable, is_wanted: Callable[[Scheme], bool]) -> frozenset[Shape]:
+def _is_fp8_block(scheme: Scheme) -> bool:
+    return scheme.grid == "fp8-block"
+
+
+def _modules(table: ModuleTable, is_wanted: Callable[[Scheme], bool]) -> list[str]:
+    return [module for module, module_recipe in table.quantized.items() if is_wanted(module_recipe.scheme)]
+
+
+def _served_shapes(table: ModuleTable, modules: list[str]) -> frozenset[Shape]:
     fused: dict[str, list[Candidate]] = {}
-    for module, module_recipe in table.quantized.items():
+    for module in modules:
         linear = table.candidates[module]
         is_expert_gate_or_up = linear.experts and not linear.splits_columns
-        if linear.layer is not None and is_wanted(module_recipe.scheme) and not is_expert_gate_or_up:
+        if linear.layer is not None and not is_expert_gate_or_up:
             fused.setdefault(fused_name(module), []).append(linear)
     key_heads = setting(table.model_info.key_mapper.meta_model.text_config, "num_key_value_heads")
 

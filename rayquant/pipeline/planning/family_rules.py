@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from rayquant.formats.engines import SGLANG
 from rayquant.formats.engines.families import SHARED_EXPERTS
 from rayquant.formats.engines.targets import targets
+from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES
 from rayquant.pipeline.planning.engine_names import draft_name, model_family
 from rayquant.pipeline.planning.model_info import Candidate, ModelInfo
 from rayquant.settings import Settings
 from rayquant.settings.rules import Rule
 
 
-def must_stay_float(settings: Settings, model_info: ModelInfo, module: str) -> bool:
+def must_stay_float(settings: Settings, model_info: ModelInfo, module: str, grid: str | None) -> bool:
     return any(
-        floats.matches(module) and set(floats.engines) & set(targets(settings.engine))
+        floats.matches(module, grid) and set(floats.engines) & set(targets(settings.engine))
         for floats in model_family(model_info).floats
     )
 
@@ -30,10 +31,21 @@ def with_family_rules(
             continue
         if ties_shared_expert and (shared := SHARED_EXPERTS.fullmatch(module)):
             result[module] = routed_rules.get(f"{shared['block']}.experts", rule)
-        elif must_stay_float(settings, model_info, module):
+        elif must_stay_float(settings, model_info, module, _named_grid(settings, rule)):
             is_kept_as_floats = rule.keep and model_info.checkpoint.weights[f"{module}.weight"].encoding == "plain"
             result[module] = rule if is_kept_as_floats else Rule(match=module, keep="float")
     return result
+
+
+def fixed_scheme_name(settings: Settings, rule: Rule) -> str | None:
+    """Of a rule's modules, if their scheme leaves nothing to choose."""
+    name = rule.scheme or (None if rule.bits else settings.scheme)
+    return name if name in FIXED_SCHEMES else None
+
+
+def _named_grid(settings: Settings, rule: Rule) -> str | None:
+    name = fixed_scheme_name(settings, rule)
+    return FIXED_SCHEMES[name].grid if name and not rule.keep else None
 
 
 def draft_counterparts(settings: Settings, model_info: ModelInfo) -> dict[str, tuple[Candidate, str]]:

@@ -220,7 +220,7 @@ def named_for(format_name: str, source: Source) -> tuple[Source, ModelInfo]:
     prefix = f"{model_info.key_mapper.meta_model.model.base_model_prefix}."
     _, head = model_info.embedding_and_head
     lacks_prefix = any(name == prefix + key for name, key in model_info.names.non_layer.items() if name != head.name)
-    if format_name.startswith(("compressed-tensors", "dense")) or not lacks_prefix:
+    if format_name.startswith(("compressed-tensors", "modelopt", "w4afp8", "dense")) or not lacks_prefix:
         return source, model_info
     entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}
     renamed = replace(source, entries=entries)

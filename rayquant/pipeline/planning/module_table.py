@@ -7,11 +7,12 @@ from typing import Literal
 
 from rayquant.formats.engines.families import Family
 from rayquant.kernels.quantizers.scheme import Scheme
-from rayquant.methods.recipe import ModuleRecipe
+from rayquant.methods.recipe import CachedAttention, ModuleRecipe
 from rayquant.methods.registry import METHODS
 from rayquant.models.structure import InputGroup, LayerStructure
 from rayquant.pipeline.planning.engine_names import model_family
-from rayquant.pipeline.planning.model_info import Candidate, EmbeddingOrHead, ModelInfo
+from rayquant.pipeline.planning.kv_cache import cached_attentions
+from rayquant.pipeline.planning.model_info import Candidate, EmbeddingOrHead, ModelInfo, module_of
 from rayquant.settings import Settings
 
 Keep = Literal["float", "source"]
@@ -48,6 +49,11 @@ class ModuleTable:
     def kept(self) -> dict[str, Keep]:
         return {module: row.fate for module, row in self.rows.items() if not isinstance(row.fate, ModuleRecipe)}
 
+    @cached_property
+    def moe_blocks(self) -> frozenset[str]:
+        """The modules, on disk, that hold routed experts."""
+        return frozenset(module_of(linear.experts) for linear in self.candidates.values() if linear.experts)
+
     @property
     def family(self) -> Family:
         return model_family(self.model_info)
@@ -79,6 +85,11 @@ class ModuleTable:
             for index, layer in enumerate(self.model_info.layers)
         )
 
+    @cached_property
+    def cached_attentions(self) -> dict[int, CachedAttention]:
+        """By layer, those that get scales for their KV cache."""
+        return cached_attentions(self.model_info) if self.settings.kv_cache and self.settings.rounding else {}
+
     def quantizes_experts(self, layer: int) -> bool:
         experts = self.model_info.layers[layer].experts
         return bool(experts and experts.module in self.module_recipes[layer])
@@ -88,6 +99,7 @@ class ModuleTable:
         names = self.model_info.names.layers[layer]
         module_recipes = self.module_recipes[layer]
         unchanged = {linear.name for linear in structure.linears if self.kept.get(names.module(linear)) == "source"}
+        unchanged |= {name for name, module_recipe in module_recipes.items() if module_recipe.keeps_source}
         for input_group in structure.input_groups:
             has_float_experts = input_group.feeds_experts and structure.lead_of(input_group) not in module_recipes
             own = replace(
@@ -98,7 +110,7 @@ class ModuleTable:
             )
             if not (own.linears or own.feeds_experts):
                 continue
-            rescaled = {linear.name for linear in own.floats} | (
+            rescaled = {linear.name for linear in input_group.linears} | (
                 {input_group.fold.producer} if input_group.fold else set()
             )
             method = METHODS[module_recipes[structure.lead_of(own)].method]

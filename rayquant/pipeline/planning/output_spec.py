@@ -8,7 +8,7 @@ from rayquant.events import LEFT_FLOAT, LinearRecord
 from rayquant.formats.declaration import Declaration
 from rayquant.formats.engines import GPTQMODEL, VLLM, Output, first_obstacles
 from rayquant.formats.engines.refusals import is_made_to_fail
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.registry import ENCODERS
 from rayquant.pipeline.planning.declaring import declaration_of
 from rayquant.pipeline.planning.engine_view import engine_view
 from rayquant.pipeline.planning.module_table import ModuleTable
@@ -41,7 +41,7 @@ class OutputSpec:
             return None
         starved = (record.module for record in records if record.fallback.startswith(LEFT_FLOAT))
         declaration = replace(self.declaration, floats=[*self.declaration.floats, *starved])
-        return FORMATS[self.settings.format].describe(declaration)
+        return ENCODERS[self.settings.format].describe(declaration)
 
     def engine_cautions(self) -> Iterator[str]:
         output = self.for_engines

@@ -92,6 +92,8 @@ class OutputTensors:
             sizes[module] += packed_bytes(linear.rows, linear.columns, module_recipe.scheme)
             if linear.experts in with_stacked_biases:
                 sizes[module] += self._value_bytes * linear.rows
+        for attention in self.modules.cached_attentions.values():
+            sizes[attention.on_disk] += 2 * self._value_bytes
         return sizes
 
     @cached_property

@@ -77,6 +77,8 @@ class Planner:
             starved_experts=settings.starved_experts,
             calibration_top_k=sys.maxsize if isinstance(top_k, str) else top_k,
             adapter_rank=settings.adapter_rank,
+            always_calibrates=settings.always_calibrates,
+            cached_attentions=self.modules.cached_attentions,
         )
 
     def layer_weights(self) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rayquant.errors import RayquantError
 from rayquant.formats.declaration import fused_name
-from rayquant.formats.registry import FORMATS
+from rayquant.formats.registry import ENCODERS
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.pipeline.planning.model_info import Candidate
@@ -44,7 +44,7 @@ def check_shapes(table: ModuleTable) -> None:
         linear = table.candidates[module]
         by_group_size.setdefault(module_recipe.scheme.group_size, {})[module] = linear
         _check_fixed_groups(module, linear, module_recipe.scheme, table.settings.tensor_parallel)
-        if obstacle := FORMATS[name].obstacle(module_recipe.scheme, linear.rows, linear.columns):
+        if obstacle := ENCODERS[name].obstacle(module_recipe.scheme, linear.rows, linear.columns):
             raise RayquantError(f"The {name} format cannot hold {module}: {obstacle}.")
     for size, linears in by_group_size.items():
         fitting_group_size(size, linears, table.settings.tensor_parallel)

@@ -19,7 +19,9 @@ def table_from_checkpoint(settings: Settings, model_info: ModelInfo, schemes: Ma
     has_adapter = any(adapter.DOWN in weight.pieces for weight in model_info.checkpoint.weights.values())
     if not has_adapter:
         schemes = {
-            module: scheme for module, scheme in schemes.items() if not must_stay_float(settings, model_info, module)
+            module: scheme
+            for module, scheme in schemes.items()
+            if not must_stay_float(settings, model_info, module, scheme.grid)
         }
     if not schemes:
         raise RayquantError("The engines need all of the checkpoint's packed linears as floats; export it as dense.")

@@ -11,7 +11,8 @@ from rayquant.formats.registry import FORMATS
 from rayquant.kernels.quantizers.scheme import FIXED_SCHEMES, Activations, Scheme
 from rayquant.methods.recipe import ModuleRecipe
 from rayquant.methods.registry import METHODS, mode_of
-from rayquant.pipeline.planning.family_rules import draft_counterparts, with_family_rules
+from rayquant.pipeline.planning.family_rules import draft_counterparts, fixed_scheme_name, with_family_rules
+from rayquant.pipeline.planning.kept_bytes import keeping_their_bytes
 from rayquant.pipeline.planning.model_info import Candidate, EmbeddingOrHead, ModelInfo
 from rayquant.pipeline.planning.module_table import ModuleRow, ModuleTable
 from rayquant.pipeline.planning.table_checks import check_fused, check_shapes, fitting_group_size
@@ -36,7 +37,9 @@ def table_from_rules(settings: Settings, model_info: ModelInfo) -> ModuleTable:
         linears[matrix.module] = model_info.candidate_of(matrix)
         rules[matrix.module] = rule
 
-    fixed = {module: _fixed_scheme(settings, model_info, rule) for module, rule in rules.items() if not rule.keep}
+    fixed = _fixed_schemes(settings, model_info, linears, rules)
+    on_their_grids = {module: scheme for module, scheme in fixed.items() if scheme and settings.rounding}
+    copied = keeping_their_bytes(model_info, linears, on_their_grids)
     ungrouped = {module: linears[module] for module in fixed if not (fixed[module] or rules[module].group_size)}
     asked = None if settings.scheme in FIXED_SCHEMES else settings.group_size
     job = _job_scheme(settings, model_info, fitting_group_size(asked, ungrouped, settings.tensor_parallel))
@@ -51,7 +54,10 @@ def table_from_rules(settings: Settings, model_info: ModelInfo) -> ModuleTable:
         own = fixed[module] or scheme_of(
             rule, is_expert=bool(linear.experts), is_embedding_or_head=module in embedding_and_head
         )
-        rows[module] = ModuleRow(linear, module_recipe_of(rule, own, is_calibrated=linear.layer is not None))
+        module_recipe = module_recipe_of(rule, own, is_calibrated=linear.layer is not None)
+        rows[module] = ModuleRow(
+            linear, ModuleRecipe("rtn", own, keeps_source=True) if module in copied else module_recipe
+        )
 
     scheme = _fixed_scheme(settings, model_info, Rule(match="*")) or job
     table = ModuleTable(settings, model_info, rows, scheme, has_adapter=bool(settings.adapter_rank))
@@ -72,10 +78,31 @@ def _job_scheme(settings: Settings, model_info: ModelInfo, group_size: int) -> S
     )
 
 
+def _fixed_schemes(
+    settings: Settings, model_info: ModelInfo, linears: Mapping[str, Candidate], rules: Mapping[str, Rule]
+) -> dict[str, Scheme | None]:
+    """For each module that is quantized."""
+    scheme_of = cache(lambda rule: _fixed_scheme(settings, model_info, rule))
+    has_experts = any(layer.experts for layer in model_info.layers)
+    schemes = {}
+    for module, rule in rules.items():
+        if rule.keep:
+            continue
+        linear = linears[module]
+        scheme = scheme_of(rule)
+        if scheme and scheme.grid == "int4-fp8" and has_experts and not (linear.experts or rule.scheme):
+            # SGLang has a W4AFP8 kernel only for routed experts.
+            scheme = replace(FIXED_SCHEMES["FP8_BLOCK"], scale_dtype=model_info.dtype)
+        if scheme and scheme.has_input_scale and linear.layer is None:
+            # No calibration reaches an extra layer.
+            scheme = replace(scheme, activations=None)
+        schemes[module] = scheme
+    return schemes
+
+
 def _fixed_scheme(settings: Settings, model_info: ModelInfo, rule: Rule) -> Scheme | None:
-    """The named scheme of a rule's modules, if it leaves nothing to choose."""
-    name = rule.scheme or (None if rule.bits else settings.scheme)
-    if name is None or name not in FIXED_SCHEMES:
+    name = fixed_scheme_name(settings, rule)
+    if name is None:
         return None
     try:
         check_scheme(name, None, rule.group_size, rule.asymmetric)

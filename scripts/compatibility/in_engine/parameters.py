@@ -17,6 +17,7 @@ OPTIONAL = re.compile(r"(weight_shape|g_idx|g_idx_sort_indices|\.(q|k|v|prob)_(s
 # Of a weight's size. Scales may have been narrowed to another float type, and any misplaced row is far above this.
 TOLERANCE = 0.02
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+E2M1 = torch.tensor([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 class Traced(Tensor):
@@ -97,6 +98,7 @@ def _holds(name: str, stored: dict[str, Tensor], weight: Tensor) -> bool:
 def _spellings(name: str) -> list[str]:
     stem = name.removesuffix("weight")
     leaves = ["weight_packed", "weight_scale", "weight_zero_point", "qweight", "scales"]
+    leaves += ["weight_scale_inv", "weight_global_scale", "weight_scale_2", "input_global_scale"]
     return [name, *(stem + leaf for leaf in leaves if stem != name)]
 
 
@@ -115,13 +117,38 @@ def _decoded(name: str, stored: dict[str, Tensor], shape: torch.Size) -> Tensor:
     def part(leaf: str) -> Tensor | None:
         return stored.get(stem + leaf)
 
+    codes = stored[name] if name in stored else part("weight_packed")
+    scales = next((one for one in map(part, ["weight_scale", "weight_scale_inv"]) if one is not None), None)
+    if stem != name and codes is not None and codes.dtype == torch.uint8:
+        return _fp4(codes, scales, part("weight_global_scale"), part("weight_scale_2"), shape)
     if stem != name and (words := part("weight_packed")) is not None:
         return _compressed_tensors(words, part("weight_scale"), part("weight_zero_point"), shape)
     if stem != name and (words := part("qweight")) is not None:
         return _gptq_or_awq(words, part("scales"), part("qzeros"), shape)
-    if stored[name].dtype == torch.float8_e4m3fn:
-        return stored[name].float() * _spread(part("weight_scale"), shape, block=128)
-    return stored[name]
+    if codes.dtype == torch.int8 and codes.shape != shape:
+        # W4AFP8's nibbles are in two's complement.
+        return ((_nibbles(codes) ^ 8) - 8) * _spread(scales, shape)
+    if codes.dtype in (torch.float8_e4m3fn, torch.int8):
+        return codes.float() * _spread(scales, shape, block=128)
+    return codes
+
+
+def _nibbles(octets: Tensor) -> Tensor:
+    return _fields(octets.contiguous().view(torch.int32), 2 * octets.shape[-1])
+
+
+def _fp4(codes: Tensor, scales: Tensor, divisors: Tensor | None, factors: Tensor | None, shape: torch.Size) -> Tensor:
+    """The kernels use one global scale for all the parts of a fused linear, or of an expert."""
+
+    def shared(global_scales: Tensor) -> Tensor:
+        return global_scales.view(*shape[:-2], 1, -1).amax(-1, keepdim=True)
+
+    if scales.dtype == torch.uint8:
+        scales = torch.exp2(scales.float() - 127)
+    values = E2M1[_nibbles(codes)] * _spread(scales.float(), shape)
+    if divisors is not None:
+        return values / shared(divisors)
+    return values if factors is None else values * shared(factors)
 
 
 def _fields(words: Tensor, count: int) -> Tensor:

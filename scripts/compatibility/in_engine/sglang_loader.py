@@ -43,6 +43,8 @@ class Loader:
 
 
 def prepare(architectures: set[str]) -> None:
+    # MLA runs this kernel on an FP8 kv_b_proj as it loads, for a copy that is no parameter.
+    torch.library.register_kernel("sglang::per_tensor_quant_fp8", "cpu", lambda *_: None)
     # It would fall back on transformers' classes for a family whose module it cannot import.
     if missing := architectures - ModelRegistry.get_supported_archs():
         raise ImportError(f"SGLang's classes for {', '.join(missing)} cannot be imported.")
