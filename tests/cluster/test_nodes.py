@@ -69,7 +69,7 @@ def test_a_node_is_lost_with_its_activations_and_another_joins(cold_job, faults,
     faults.at("solving experts", 1, before=lambda *_: extra.crash(first.node_id))
     cold_job.finishes_unchanged(dense_resource=extra.resource, save_every=0)
     (joined,) = extra.nodes
-    assert {"regrouping", "restoring activations", "solving experts 0-1"} <= tasks_by_node(cold_job)[joined[:8]]
+    assert {"restoring activations", "solving experts 0-1"} <= tasks_by_node(cold_job)[joined[:8]]
     assert "Going back to what is stored" in cold_job.notices
     assert [event.layer for event in cold_job.events if isinstance(event, LayerDone)] == [0, 1]
 
@@ -131,5 +131,5 @@ def test_a_node_with_another_version_is_named(cold_job, extra, tmp_path):
 def test_dense_and_expert_work_can_have_pools_of_their_own(job):
     job.finishes_unchanged(workers=3, expert_workers=2)
     done = [event for event in job.events if isinstance(event, TaskDone) and event.role != "storage"]
-    experts, dense = ({e.actor for e in done if ("experts" in e.stage.name) == kind} for kind in (True, False))
+    experts, dense = ({e.actor for e in done if (e.stage.kind == "solving experts") == kind} for kind in (True, False))
     assert (len(experts), len(dense), experts & dense) == (2, 1, set())

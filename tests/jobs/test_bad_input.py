@@ -82,7 +82,7 @@ def test_missing_and_truncated_files(refused, source, tmp_path):
 
 def test_models_that_cannot_be_quantized(refused, source):
     tiny.edit_tensors(source, lambda tensors: tensors.pop("model.layers.1.block_sparse_moe.experts.5.w3.weight"))
-    refused("no tensor model.layers.1.block_sparse_moe.experts.5.w3.weight")
+    refused("no tensor for model.layers.1.block_sparse_moe.experts.5.w3.weight")
     edit_config(source, intermediate_size=64)
     refused(r"has the shape \[128, 128\], and config.json implies \[64, 128\]")
     edit_config(source, quantization_config={"quant_method": "bitsandbytes"})

@@ -17,7 +17,7 @@ METHODS = {
     "refined": {},
     "tuned": {"added_tokens": 0},
     "paroquant": {},
-    "qqq": {"group_size": 128},
+    "qqq": {"group_size": -1},
 }
 
 

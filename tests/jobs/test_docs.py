@@ -10,7 +10,6 @@ import rayquant
 from rayquant.cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STAND_INS = {"ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe", "HuggingFaceTB/SmolLM2-135M": "llama"}
 
 
 def blocks(page, language):
@@ -21,22 +20,10 @@ def commands(page):
     return [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
 
 
-@pytest.fixture
-def with_stand_ins(models, warm_pool, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def replaced(text):
-        for name, family in STAND_INS.items():
-            text = text.replace(name, str(models(family))) if name in text else text
-        return text
-
-    return replaced
-
-
-def test_the_recipes(with_stand_ins, models, rows_file, tmp_path):
+def test_the_recipes(models, rows_file, tmp_path):
     (recipe,) = blocks(ROOT / "docs/recipes.md", "yaml")
     (tmp_path / "recipe.yaml").write_text(recipe)
-    forecast = rayquant.plan(models("deepseek_v3"), config="recipe.yaml", calibration=rows_file, group_size=32)
+    forecast = rayquant.plan(models("deepseek_v3"), config=tmp_path / "recipe.yaml", calibration=rows_file, group_size=32)
     assert {"float", "gptq, 4 bits, group size 32, symmetric"} < {share.treatment for share in forecast.shares}
 
 
@@ -45,7 +32,7 @@ def test_flags_and_links_exist(page):
     known = typer.main.get_command(app).commands
     for name, rest in re.findall(r"\brayquant (\w+) (.*)", "\n".join(commands(page))):
         flags = {flag for option in known[name].params for flag in (*option.opts, *option.secondary_opts)}
-        assert set(re.findall(r"--[\w-]+", rest)) <= flags
+        assert set(re.findall(r'(?<!")--[\w-]+', rest)) <= flags
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()

@@ -113,7 +113,11 @@ def test_a_wrapper_keeps_its_tower_and_its_architecture(tmp_path, family):
     tower = [key for key in before if "language_model" not in key and "lm_head" not in key]
     assert tower or family == "gemma4"
     assert all(torch.equal(after[key].view(torch.uint8), before[key].view(torch.uint8)) for key in tower)
-    assert config_of(subject.source) == {k: v for k, v in config_of(out).items() if k != "quantization_config"}
+    config = config_of(out)
+    del config["quantization_config"]
+    for part in (config, config["text_config"]):
+        part.pop("transformers_weights", None)
+    assert config == config_of(subject.source)
 
 
 def test_gemma4_with_experts_beside_its_dense_block(tmp_path):

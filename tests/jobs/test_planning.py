@@ -72,7 +72,7 @@ def test_tensor_parallel_sizes_are_told_up_front(quantize, tmp_path):
 def test_what_falls_short_is_shown_by_plan_and_refused_by_quantize(quantize, models, rows_file, tmp_path, monkeypatch):
     assert not rayquant.plan(models("llama"), tmp_path / "out", calibration=rows_file).shortfalls
     monkeypatch.setattr("rayquant.storage.Folder.free_bytes", lambda folder: 1000)
-    monkeypatch.setattr("rayquant.pipeline.planning.memory._BASE_BYTES", {"cpu": 1 << 50, "cuda": 1 << 50})
+    monkeypatch.setattr("rayquant.pipeline.planning.memory._CPU_BASE_BYTES", 1 << 50)
     memory, disk = rayquant.plan(models("llama"), tmp_path / "out", calibration=rows_file).shortfalls
     assert "lower --memory-budget or --workers" in memory
     assert f"{tmp_path / 'out'} needs" in disk
@@ -101,11 +101,8 @@ def test_a_pilot_estimates_and_its_layers_are_kept(quantize, models, tmp_path):
     command = Command("status", out, "--json")
     assert command.finish() == 0
     found = json.loads(command.stdout)
-    assert (found["state"], found["layers"], found["scores"]["kl"]) == (
-        "finished",
-        4,
-        quantize.summary.report.scores.kl,
-    )
+    assert (found["state"], found["layers"]) == ("finished", 4)
+    assert found["check"]["error"] == quantize.summary.report.checks[-1].error
     with pytest.raises(RayquantError, match="holds no rayquant job"):
         rayquant.status(models("llama"))
 

@@ -65,6 +65,7 @@ def source(models, tmp_path):
 
 def test_a_training_folder_gives_only_the_model(source, tmp_path):
     put(source, dict.fromkeys(NEEDED, "needed") | dict.fromkeys([*PRIVATE, *STORAGE], "private"))
+    put(source, {"hf_quant_config.json": '{"producer": "private", "quantization": {"quant_algo": "FP8"}}'})
     (source / "loop").symlink_to(source)
     summary = in_process.quantize(source, tmp_path / "out", method="rtn").summary
     put(tmp_path / "out", dict.fromkeys(["train.jsonl", "hf_quant_config.json"], "private"))

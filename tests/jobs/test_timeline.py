@@ -51,6 +51,8 @@ def test_a_bad_path_is_refused_at_the_start(quantize, models, tmp_path, name, me
 
 def test_stages_are_added_up_by_kind():
     clock = StageClock()
-    for name in ("solving experts 0-3", "solving experts 4-7", "solving mlp", "solving self_attn", "adding up"):
-        clock(TaskDone(Stage(name, 0), "dense", 0, "node", 0, 1.5, 0, 0, 0))
+    stages = [Stage(f"solving experts {ids}", 0, kind="solving experts") for ids in ("0-3", "4-7")]
+    stages += [Stage(f"solving {module}", 0, kind="solving") for module in ("mlp", "self_attn")]
+    for stage in (*stages, Stage("adding up", 0)):
+        clock(TaskDone(stage, "dense", 0, "node", 0, 1.5, 0, 0, 0))
     assert (clock.take(), clock.take()) == ({"solving experts": 3, "solving": 3, "adding up": 1.5}, {})
