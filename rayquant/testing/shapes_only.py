@@ -42,6 +42,9 @@ class ShapesOnly:
         inputs = tensors_in((args, kwargs))
         if name in _ALWAYS_COMPUTED or any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta":
             return operator(*args, **kwargs)
+        # The result's shape depends on the mask's values.
+        if name == "index" and inputs[-1].dtype == torch.bool:
+            return operator(*args, **kwargs)
         result = _written(operator, args, kwargs) or self._outline(operator, args, kwargs)
         outputs = tensors_in(result)
         if on_device:

@@ -181,6 +181,7 @@ def figures(counts: Counter[str]) -> dict[str, float]:
         "GB of weights read by actors": round(counts[WEIGHT_BYTES] / GB, 1),
         "GB put in the object store": round(counts[STORED_BYTES] / GB, 1),
         "TB through GPU memory": round(counts[MEMORY_BYTES] / GB / 1000, 1),
+        "tokens through attention": counts[ATTENTION_TOKENS],
         "launches": counts[LAUNCHES],
         "waits": counts[WAITS],
     }

@@ -40,6 +40,7 @@ BUILT_IN_RECIPES = {"example": ["Llama"]} | {
 }
 _SCHEMES = ("W8A16", "NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4AFP8")
 _SCHEME_FAMILIES = ("Llama", "Qwen3-MoE", "DeepSeek-V3.2")
+_CACHE_FAMILIES = (*_SCHEME_FAMILIES, "Kimi K2")
 
 
 class Variant(NamedTuple):
@@ -60,12 +61,12 @@ VARIANTS = {
     "--format awq": Variant({"format": "awq"}),
     "--format compressed-tensors-fp8": Variant({"format": "compressed-tensors-fp8", "group_size": -1}),
     **{f"--scheme {name}": Variant({"scheme": name}, _SCHEME_FAMILIES.__contains__) for name in _SCHEMES},
-    "--kv-cache fp8": Variant({"kv_cache": "fp8"}, _SCHEME_FAMILIES.__contains__),
+    "--kv-cache fp8": Variant({"kv_cache": "fp8"}, _CACHE_FAMILIES.__contains__),
     "export --format modelopt": Variant({"scheme": "NVFP4"}, _SCHEME_FAMILIES.__contains__),
     "--kv-cache fp8, export --format modelopt": Variant(
-        {"scheme": "NVFP4", "kv_cache": "fp8"}, _SCHEME_FAMILIES.__contains__
+        {"scheme": "NVFP4", "kv_cache": "fp8"}, _CACHE_FAMILIES.__contains__
     ),
-    "export --format w4afp8": Variant({"scheme": "W4AFP8", "extra_layers": "rtn"}, "DeepSeek-V3".__eq__),
+    "export --format w4afp8": Variant({"scheme": "W4AFP8"}, "Kimi K2".__eq__),
 }
 
 
@@ -89,8 +90,9 @@ class Case:
         return work / _file_name(self.family) / _file_name(self.recipe)
 
     def source(self, work: Path) -> Path:
-        folder = work / _file_name(self.family) / "source"
-        return folder if (folder / "config.json").exists() else save_release(self.family, folder)
+        is_wide = self.settings.get("scheme") in ("W4AFP8", "FP8_BLOCK")
+        folder = work / _file_name(self.family) / ("wide-source" if is_wide else "source")
+        return folder if (folder / "config.json").exists() else save_release(self.family, folder, is_wide)
 
     def config(self, work: Path) -> dict:
         return json.loads((self.folder(work) / "out" / "config.json").read_text())

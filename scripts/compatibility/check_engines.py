@@ -37,7 +37,7 @@ def make_cases(cases: list[Case], work: Path) -> tuple[list[tuple[Case, Planned]
         try:
             made.append((case, case.make(work)))
         except RayquantError as refusal:
-            print(f"{'refused':10}{case.label:50}{refusal}")
+            print(f"{'refused':10}{case.label:60}{refusal}")
             refused.append({"family": case.family, "recipe": case.recipe, "refusal": str(refusal)})
     return made, refused
 
@@ -79,7 +79,7 @@ def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[d
         elif finding.outcome == "right" and obstacles(output)[CHECKS[name].method.engine]:
             # A limit of the kernels does not show in loading.
             word = "limited"
-        print(f"{word:10}{case.label:50}{name:18}{finding.outcome:8}{finding.detail}")
+        print(f"{word:10}{case.label:60}{name:18}{finding.outcome:8}{finding.detail}")
     row = {
         "family": case.family,
         "recipe": case.recipe,

@@ -258,6 +258,14 @@ def text_config(family: str) -> dict:
     return CONFIGS[family].get("text_config", CONFIGS[family])
 
 
+def widened(config: dict) -> dict:
+    """So that each of two ranks holds whole FP8 blocks of its heads, and what W4AFP8 needs of an expert."""
+    if "text_config" in config:
+        return config | {"text_config": widened(config["text_config"])}
+    widths = {"head_dim": 128, "moe_intermediate_size": 512}
+    return config | {key: width for key, width in widths.items() if key in config}
+
+
 def has_experts(family: str) -> bool:
     return "num_experts_per_tok" in text_config(family)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import release_encodings
 import torch
 import transformers
-from release_configs import CONFIGS, VOCABULARY, has_draft, text_config
+from release_configs import CONFIGS, VOCABULARY, has_draft, text_config, widened
 from release_encodings import Tensors
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -40,8 +40,8 @@ RENAMED = {
 }
 
 
-def save_release(family: str, folder: Path) -> Path:
-    config = CONFIGS[family]
+def save_release(family: str, folder: Path, is_wide: bool = False) -> Path:
+    config = widened(CONFIGS[family]) if is_wide else CONFIGS[family]
     folder.mkdir(parents=True, exist_ok=True)
     tensors = random_tensors(config, folder)
     for pattern, name in RENAMED.get(family, ()):

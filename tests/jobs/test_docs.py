@@ -23,7 +23,9 @@ def commands(page):
 def test_the_recipes(models, rows_file, tmp_path):
     (recipe,) = blocks(ROOT / "docs/recipes.md", "yaml")
     (tmp_path / "recipe.yaml").write_text(recipe)
-    forecast = rayquant.plan(models("deepseek_v3"), config=tmp_path / "recipe.yaml", calibration=rows_file, group_size=32)
+    forecast = rayquant.plan(
+        models("deepseek_v3"), config=tmp_path / "recipe.yaml", calibration=rows_file, group_size=32
+    )
     assert {"float", "gptq, 4 bits, group size 32, symmetric"} < {share.treatment for share in forecast.shares}
 
 

@@ -15,9 +15,15 @@ LIMITS = (
         silent=True,
     ),
     Limit(
-        (VLLM, SGLANG),
+        (SGLANG,),
         "in the w4afp8 format it takes a draft for a quantized one; quantize with --extra-layers rtn",
         lambda o: o.format == "w4afp8" and o.declared.float_trees,
+        when="with speculative decoding",
+    ),
+    Limit(
+        (VLLM,),
+        "it does not find a draft's experts in the w4afp8 format",
+        lambda o: o.format == "w4afp8",
         when="with speculative decoding",
     ),
     Limit(

@@ -42,7 +42,8 @@ def engine_verdicts(output: Output | None) -> dict[str, Verdict]:
         if limits:
             verdicts[engine] = _will_not_load(engine, limits[0], output)
             continue
-        found = (verdict_of(engine, case["checks"]) for case in cases)
+        # What stopped a tiny model, such as its widths, does not stop this one.
+        found = (verdict_of(engine, case["checks"]) for case in cases if engine not in case["obstacles"])
         verdict = next((one for one in found if one != NOT_CHECKED), NOT_CHECKED)
         caveats = (f"{limit.when} it fails, as {limit.reason}" for limit in conditions(output, engine))
         verdicts[engine] = Verdict(verdict.status, "; ".join([verdict.detail, *caveats]))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from rayquant.formats.declaration import Declaration, fused_name
+from rayquant.formats.declaration import Declaration, fused_name, fused_parts
 from rayquant.formats.engines import Output, Shape
 from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.models.hf.config import setting
@@ -95,7 +95,8 @@ def _modules(table: ModuleTable, is_wanted: Callable[[Scheme], bool]) -> list[st
 
 def _served_shapes(table: ModuleTable, modules: list[str]) -> frozenset[Shape]:
     fused: dict[str, list[Candidate]] = {}
-    for module in modules:
+    # In the order that the engines join them in.
+    for module in sorted(modules, key=lambda module: fused_parts(module).index(module)):
         linear = table.candidates[module]
         is_expert_gate_or_up = linear.experts and not linear.splits_columns
         if linear.layer is not None and not is_expert_gate_or_up:

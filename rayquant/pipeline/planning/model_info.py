@@ -218,8 +218,8 @@ def named_for(format_name: str, source: Source) -> tuple[Source, ModelInfo]:
     """A base model's keys, such as GPT-2's, lack the prefix that GPTQModel needs to find packed tensors."""
     model_info = ModelInfo.of(source)
     prefix = f"{model_info.key_mapper.meta_model.model.base_model_prefix}."
-    _, head = model_info.embedding_and_head
-    lacks_prefix = any(name == prefix + key for name, key in model_info.names.non_layer.items() if name != head.name)
+    embedding, head = model_info.embedding_and_head
+    lacks_prefix = embedding.name == prefix + model_info.names.non_layer[embedding.name]
     if format_name.startswith(("compressed-tensors", "modelopt", "w4afp8", "dense")) or not lacks_prefix:
         return source, model_info
     entries = {key if module_of(key) == head.module else prefix + key: entry for key, entry in source.entries.items()}

@@ -98,7 +98,7 @@ def _holds(name: str, stored: dict[str, Tensor], weight: Tensor) -> bool:
 def _spellings(name: str) -> list[str]:
     stem = name.removesuffix("weight")
     leaves = ["weight_packed", "weight_scale", "weight_zero_point", "qweight", "scales"]
-    leaves += ["weight_scale_inv", "weight_global_scale", "weight_scale_2", "input_global_scale"]
+    leaves += ["weight_scale_inv", "weight_global_scale", "weight_scale_2"]
     return [name, *(stem + leaf for leaf in leaves if stem != name)]
 
 
