@@ -102,7 +102,7 @@ class ClusterSettings(BaseModel):
         gt=0,
         le=10**6,
         description="GiB that an actor may spend on activations and expert groups. "
-        "By default 4 on a CPU, and 80% of a GPU's memory.",
+        "By default 4 on a CPU, and 85% of a GPU's memory.",
     )
     device: DeviceType | None = Field(None, description="By default the accelerators that the cluster has now, if any.")
     expert_workers: int | None = Field(

@@ -48,7 +48,13 @@ class DeviceCache:
         return entry.value if entry else None
 
     def take(self, key: CacheKey) -> Any:
-        return self._remove(key).value if key in self._entries else None
+        """If it is added again, it gets its old place back."""
+        entry = self._entries.get(key)
+        if not entry:
+            return None
+        self._release(entry)
+        self._entries[key] = _Entry(None, set(), None)
+        return entry.value
 
     def add(
         self,
@@ -94,10 +100,8 @@ class DeviceCache:
             return self._limit_bytes
         return self._limit_bytes - (allocated - self._used_bytes) - coming_bytes
 
-    def _remove(self, key: CacheKey) -> _Entry:
-        entry = self._entries.pop(key)
-        self._release(entry)
-        return entry
+    def _remove(self, key: CacheKey) -> None:
+        self._release(self._entries.pop(key))
 
     def _hold(self, entry: _Entry, tensors: Iterable[Tensor]) -> None:
         entry.storages = {tensor.untyped_storage() for tensor in tensors}

@@ -57,6 +57,8 @@ STORED_BYTES = "bytes put in the object store"
 GB = 1e9
 GIB = 1 << 30
 CHECK_ROWS = 4
+# The first finds all its inputs on the GPUs, where the embedding has left them.
+COUNTED_LAYER = 1
 # Behind a file's header come its shapes, which are the only values that are read again.
 KEPT_BYTES = 1 << 20
 MOST_READ_BYTES = 64
@@ -67,7 +69,7 @@ def seconds_of(counts: Counter[str]) -> float:
 
 
 class Meter:
-    """Adds up what the first layer's tasks do, by the kind of task."""
+    """Adds up what the counted layer's tasks do, by the kind of task."""
 
     def __init__(self, machine: Machine, arithmetic: ShapesOnly, store_bytes: int) -> None:
         self.machine = machine
@@ -83,7 +85,7 @@ class Meter:
         counts = self.machine.counts + self.arithmetic.counts
         counts.update({"tasks": 1, WEIGHT_BYTES: usage.read_bytes, STORED_BYTES: self.node.take_written_bytes()})
         seconds = seconds_of(counts)
-        if task.stage.layer == 0:
+        if task.stage.layer == COUNTED_LAYER:
             self.by_task[type(task).__name__] += counts
             self.waits_by_line += self.machine.waits_by_line
             self.device_peak = max(self.device_peak, usage.peak_memory_bytes)
@@ -139,10 +141,11 @@ def hollow_storage() -> Iterator[set[tuple[str, int, int]]]:
 
 def count_layer(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     model = folder / "model"
-    # The second layer is never run. It makes the job pass its activations through the first.
-    random_model.write_model(arguments.shape, model, 2, arguments.experts, fp8=True, hollow=True)
+    # The last layer is never run. It makes the job pass its activations on.
+    random_model.write_model(arguments.shape, model, COUNTED_LAYER + 2, arguments.experts, fp8=True, hollow=True)
     rows = [{"input_ids": [1] * arguments.seq_len}] * (arguments.rows + CHECK_ROWS)
-    chosen = {"calibration": rows, "samples": arguments.rows, "seq_len": arguments.seq_len, "stop_after_layer": 0}
+    chosen = {"calibration": rows, "samples": arguments.rows, "seq_len": arguments.seq_len}
+    chosen["stop_after_layer"] = COUNTED_LAYER
     settings = parse(Settings, chosen | dict(pair.split("=", 1) for pair in arguments.settings))
     job = Job(Request.checked(model, folder / "out", settings), EventStream(), time.monotonic())
     arithmetic = ShapesOnly(arguments.experts, arguments.skew)
@@ -155,14 +158,13 @@ def count_layer(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         summary = job.run(stack.enter_context(closing(meter.node)))
     total = sum(meter.by_task.values(), Counter[str]())
     routed = [record.tokens for record in summary.report.records if record.expert is not None]
-    layer_file = random_model.LAYER_FILE.format(0)
+    layer_file = random_model.LAYER_FILE.format(COUNTED_LAYER)
+    read = (size for file, _, size in ranges if layer_file in file or f"/layer-{COUNTED_LAYER:04d}/" in file)
     return {
         "method": settings.method,
         "fewest and most tokens for an expert": [min(routed), max(routed)],
         **figures(total),
-        "GB of weights read from storage": round(
-            sum(size for file, _, size in ranges if layer_file in file or "/layer-0000/" in file) / GB, 1
-        ),
+        "GB of weights read from storage": round(sum(read) / GB, 1),
         "passes through attention for each token": round(total[ATTENTION_TOKENS] / summary.tokens, 2),
         "GiB in the object store at its peak": round(meter.store_peak / GIB, 1),
         "GiB on a GPU at its peak": round(meter.device_peak / GIB, 1),

@@ -18,7 +18,7 @@ from rayquant.settings import ClusterSettings
 
 _GIB = 1 << 30
 _CPU_BUDGET = 4 * _GIB
-_ACCELERATOR_BUDGET_SHARE = 0.8
+_ACCELERATOR_BUDGET_SHARE = 0.85
 # So that several actors have work even in a small model.
 _LEAST_EXPERT_GROUPS = 4
 _WANTED_SHARDS = 128
