@@ -19,7 +19,7 @@ from rayquant.events import Listener, TaskDone
 from rayquant.job_plan import Cluster, Node, SpillDisk
 from rayquant.settings import ClusterSettings
 from rayquant.storage.filesystems import Credentials
-from rayquant.tasks.task import Assignment, CallLedger, Reply, Result, Role, Task
+from rayquant.tasks.task import Assignment, CallLedger, Reply, Role, Task
 
 _CLOSING_SECONDS = 5
 # Before each further attempt at a task. What kills two actors may have killed others, whose loss is not yet known.
@@ -71,7 +71,7 @@ class Pool:
         # The credentials go with the call itself: the object store may spill to disk, and Ray logs runtime settings.
         self.wait(self._supervisor.assign(ray.put(assignment), Credentials.for_services(services)))
 
-    def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
+    def wait[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         """Run `job` to its end, or until the cluster fails."""
         try:
             return asyncio.run_coroutine_threadsafe(self._supervised(job), self._loop).result()
@@ -80,7 +80,7 @@ class Pool:
             asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
             raise
 
-    async def run(self, task: Task[Result], home: Hashable | None = None) -> Result:
+    async def run[Result](self, task: Task[Result], home: Hashable | None = None) -> Result:
         result: asyncio.Future[Result] = self._loop.create_future()
         self._submit(_Submission(task, home, result))
         return await result
@@ -103,7 +103,7 @@ class Pool:
         self._supervisor = Supervisor(launcher, self._settings, self.listener, self._note_change)
         self._supervision = asyncio.create_task(self._supervisor.supervise())
 
-    async def _supervised(self, job: Coroutine[Any, Any, Result]) -> Result:
+    async def _supervised[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         running = asyncio.create_task(job)
         await asyncio.wait([running, self._supervision], return_when=asyncio.FIRST_COMPLETED)
         if not running.done():

@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rayquant.tasks.task import Near, Role, Task
 
-Ticket = TypeVar("Ticket")
 # Enough for a result to go through every coroutine between its task and the next.
 _REACTION_TURNS = 50
 
@@ -20,7 +19,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Request(Generic[Ticket]):
+class _Request[Ticket]:
     ticket: Ticket
     role: Role
     home: Hashable | None
@@ -28,7 +27,7 @@ class _Request(Generic[Ticket]):
 
 
 @dataclass
-class Scheduler(Generic[Ticket]):
+class Scheduler[Ticket]:
     """A task's `home` names what it would like to find on its actor, such as a layer or a shard group's activations."""
 
     _slots: list[Slot] = field(default_factory=list)

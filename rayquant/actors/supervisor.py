@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from rayquant.actors.failures import ActorLost, classified
 from rayquant.actors.placement import Launcher, describe_nodes
@@ -18,7 +18,6 @@ from rayquant.job_plan import Cluster, Hardware, Node
 from rayquant.settings import ClusterSettings
 from rayquant.tasks.task import Role
 
-Value = TypeVar("Value")
 _START_SECONDS = 180
 _HEAD_SECONDS = 40
 _LOOK_SECONDS = 1.0
@@ -198,7 +197,7 @@ async def _until(condition: Callable[[], bool]) -> None:
         await asyncio.sleep(0.01)
 
 
-async def _ask_head(question: Callable[[], Value]) -> Value:
+async def _ask_head[Value](question: Callable[[], Value]) -> Value:
     """On a thread that may be left behind, since Ray's own calls wait for a dead head without a deadline."""
     answer: Future[Value] = Future()
 

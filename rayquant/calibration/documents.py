@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,9 +48,6 @@ class _Sized(Protocol):
     def characters(self) -> int: ...
 
 
-Item = TypeVar("Item", bound=_Sized)
-
-
 def documents_of(
     records: Iterable[Record], column: str | None, vocabulary: Vocabulary, keep_nulls: bool = False
 ) -> Iterator[Document]:
@@ -73,7 +70,7 @@ def documents_of(
             raise RayquantError(f"{place} follows {MAX_BLANK_ROWS:,} blank rows, which is the limit.")
 
 
-def batched(
+def batched[Item: _Sized](
     items: Iterable[Item], most_rows: int, most_characters: int, defer_errors: bool = False
 ) -> Iterator[list[Item]]:
     """With `defer_errors` a bad row fails only once those before it are used up, so reading ahead fails no job."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from torch import Tensor
 DEVICE_TYPES = {"cuda"}
 failed_checks = set[str]()
 """For an actor to pass on, since nobody sees its warnings."""
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class FastPathWarning(RuntimeWarning):
@@ -35,7 +33,7 @@ class Draws:
         return torch.randn(shape, generator=self._random, device="cpu", dtype=torch.float32).to(self.device)
 
 
-class FastPath(Generic[Function]):
+class FastPath[Function: Callable[..., Any]]:
     """`fast` is a function like `plain`, or names a Triton one as "file:function" in `kernels/gpu`.
 
     `trials(draws, *variant)` gives small sets of arguments. A variant is what selects other machine code, as a dtype

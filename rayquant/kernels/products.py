@@ -4,7 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,10 +81,7 @@ def gram(inputs: Tensor) -> Tensor:
     return result
 
 
-Term = TypeVar("Term")
-
-
-class TreeSum(Generic[Term]):
+class TreeSum[Term]:
     """Adds neighbours pairwise, level by level, and overwrites the terms as it does.
 
     Summing aligned runs of 2^k terms first, and then those sums, gives the same bits. That is what lets each actor
@@ -112,7 +109,7 @@ class TreeSum(Generic[Term]):
         self._pending.append(operator.iadd(total, last))
 
 
-def tree_sum(terms: Iterable[Term]) -> Term:
+def tree_sum[Term](terms: Iterable[Term]) -> Term:
     tree = TreeSum[Term]()
     # Not a loop, whose variable would keep each term alive while the next is made.
     deque(map(tree.add, terms), maxlen=0)

@@ -4,12 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Value = TypeVar("Value")
 # The next chunk is staged while the last one travels.
 _CHUNK_BYTES = 1 << 26
 # Or else a busy device would have all that is sent to it pinned at once.
@@ -67,7 +66,7 @@ class CopyStream:
         self._stream = self._module.Stream(device)
         self._thread = ThreadPoolExecutor(1)
 
-    def submit(self, upload: Callable[[], Value]) -> Future[Value]:
+    def submit[Value](self, upload: Callable[[], Value]) -> Future[Value]:
         """Done once the device has the result. Whatever `upload` reads on the device must be there already."""
 
         def run() -> Value:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from rayquant.tasks.saves import RestoreActivations, SaveActivations
 from rayquant.tasks.task import Near
 from rayquant.tasks.weight_store import ModelLayer
 
-Value = TypeVar("Value")
 PendingGroups = Sequence[Awaitable[ShardGroup]]
 SavedParts = dict[str, tuple[Part, ...]]
 """For each model, a part for each shard."""
@@ -114,7 +112,7 @@ def forwarded(tasks: Dispatcher, layer: ModelLayer, inputs: PendingGroups) -> Pe
     return [tasks.start(forward(group)) for group in inputs]
 
 
-def groups_in(
+def groups_in[Value](
     tasks: Dispatcher, results: Sequence[Awaitable[Value]], group_of: Callable[[Value], ShardGroup | None]
 ) -> PendingGroups:
     """One group out of each result, without holding on to the rest of it."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Awaitable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -31,7 +30,6 @@ from rayquant.tasks.task import Near
 from rayquant.tasks.train import TrainLinears
 from rayquant.tasks.weight_store import QuantizedLayer
 
-PerGroup = TypeVar("PerGroup")
 Observations = Sequence[Awaitable[SourceObservation]]
 # A power of two, so that the sum follows the same tree as within a shard group. A task reads one matrix's worth.
 FAN_IN = 16
@@ -60,7 +58,7 @@ class LayerSteps:
     def quantized(self) -> QuantizedLayer:
         return QuantizedLayer(self.index, tuple(written.part for written in self.parts))
 
-    def calibrating(self, groups: Sequence[PerGroup]) -> Sequence[PerGroup]:
+    def calibrating[PerGroup](self, groups: Sequence[PerGroup]) -> Sequence[PerGroup]:
         """Without the shard group that is held out to judge the training."""
         return groups[:-1] if self.plan.execution.holds_out else groups
 

@@ -460,10 +460,9 @@ class GenerateSettings(LoadSettings):
     chat: bool | None = Field(None, description="Put the prompt in the chat template. By default if there is one.")
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def parse(model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[str] | None = None) -> Model:
+def parse[Model: BaseModel](
+    model: type[Model], given: dict[str, Any], recipe: str | os.PathLike[str] | None = None
+) -> Model:
     """Settings from a recipe, overridden by those that are `given`."""
     values = _overridden(recipe_values(recipe) if recipe else {}, given)
     if unknown := values.keys() - model.model_fields.keys():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from torch import Tensor
 from rayquant.kernels.transfer import copy_to, to_host
 from rayquant.tasks.device_cache import CacheKey, DeviceCache
 from rayquant.tasks.stored import OutputKey, Stored, pickle_without, unpickle_with
-
-Value = TypeVar("Value")
 
 
 class RawTensor(NamedTuple):
@@ -59,7 +57,7 @@ class ActivationStore:
             self._cache.add(CacheKey("stored", key), (outline, tensors), tensors)
         return Payload(outline, list(map(RawTensor.of, to_host(tensors))))
 
-    def get(self, stored: Stored[Value]) -> Value:
+    def get[Value](self, stored: Stored[Value]) -> Value:
         """On the device. It may be changed in place, unless it was stored with `keep_on_device`."""
         value: Value
         if cached := self._cache.get(CacheKey("stored", stored.key)):
@@ -69,13 +67,13 @@ class ActivationStore:
             value = unpickle_with(payload.outline, [copy_to(self._device, raw.mapped()) for raw in payload.tensors])
         return value
 
-    def view(self, stored: Stored[Value]) -> Value:
+    def view[Value](self, stored: Stored[Value]) -> Value:
         """On the host, in the store's own memory. torch ignores that this is read-only, so nothing may write to it."""
         (payload,) = self.pull([stored])
         value: Value = unpickle_with(payload.outline, [raw.mapped() for raw in payload.tensors])
         return value
 
-    def nearest(self, stored: Stored[Value]) -> Value:
+    def nearest[Value](self, stored: Stored[Value]) -> Value:
         """Wherever it is without a copy, for reading a part of it."""
         cached = self._cache.get(CacheKey("stored", stored.key))
         value: Value = unpickle_with(*cached) if cached else self.view(stored)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +23,6 @@ from rayquant.tasks.reading import TensorReader
 from rayquant.tasks.stored import OutputKey, Stored
 from rayquant.tasks.task import Assignment, Call
 from rayquant.tasks.weight_store import WeightStore
-
-Value = TypeVar("Value")
 
 
 class Output(NamedTuple):
@@ -71,11 +69,11 @@ class TaskContext:
     def solver(self, module_recipe: ModuleRecipe) -> MatrixSolver:
         return MatrixSolver(self.recipe, module_recipe, self.weights.model_dtype)
 
-    def put(self, value: Value, keep_on_device: bool = False) -> Stored[Value]:
+    def put[Value](self, value: Value, keep_on_device: bool = False) -> Stored[Value]:
         """It is stored once the task has returned, and may not be changed before."""
         return self.put_later(lambda: value, keep_on_device)
 
-    def put_later(self, make: Callable[[], Value], keep_on_device: bool = False) -> Stored[Value]:
+    def put_later[Value](self, make: Callable[[], Value], keep_on_device: bool = False) -> Stored[Value]:
         """For outputs that would not fit in memory together. Each is made when the one before has been stored."""
         key = OutputKey(self.call.number, len(self.outputs))
         self.outputs.append(Output(key, make, keep_on_device))

@@ -9,7 +9,7 @@ from rayquant.events import Listener, TaskDone
 from rayquant.job_plan import Cluster, Node
 from rayquant.kernels.backend import Backend
 from rayquant.tasks.stored import Stored
-from rayquant.tasks.task import Assignment, CallLedger, Reply, Result, Role, Task
+from rayquant.tasks.task import Assignment, CallLedger, Reply, Role, Task
 from rayquant.tasks.worker import Worker
 
 _NODE = "local"
@@ -37,10 +37,10 @@ class LocalExecutor:
     def assign(self, assignment: Assignment) -> None:
         self.worker = Worker(assignment, self._backend, fetch_in_process, _NODE)
 
-    def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
+    def wait[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run(job)
 
-    async def run(self, task: Task[Result], home: Hashable | None = None) -> Result:
+    async def run[Result](self, task: Task[Result], home: Hashable | None = None) -> Result:
         assert self.worker
         started = time.time()
         self.listener(task.stage)

@@ -4,10 +4,7 @@ import io
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
-
-Value = TypeVar("Value", covariant=True)
-Member = TypeVar("Member")
+from typing import Any, NamedTuple
 
 
 class OutputKey(NamedTuple):
@@ -16,7 +13,7 @@ class OutputKey(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Generic[Value]):
+class Stored[Value]:
     """A value in the object store, for as long as the driver holds this. It moves when a task asks for it."""
 
     key: OutputKey
@@ -27,7 +24,7 @@ class Stored(Generic[Value]):
     """The executor's own. A handle gets it on its way to the driver."""
 
 
-def pickle_without(kind: type[Member], value: object) -> tuple[bytes, list[Member]]:
+def pickle_without[Member](kind: type[Member], value: object) -> tuple[bytes, list[Member]]:
     """The value with a gap for each of its members of this `kind`, and those members."""
     outline = io.BytesIO()
     pickler = _Pickler(outline, kind)

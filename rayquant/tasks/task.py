@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from rayquant.errors import RayquantError
@@ -15,12 +15,11 @@ from rayquant.models.structure import ModelNames
 from rayquant.storage import Folder
 from rayquant.tasks.stored import OutputKey, Stored, unpickle_with
 
-Result = TypeVar("Result")
 Role = Literal["dense", "experts", "storage"]
 """Which of an actor pool's slots runs a task. A storage task only moves bytes, beside the device's work."""
 
 
-class Task(ABC, Generic[Result]):
+class Task[Result](ABC):
     """A function of its fields and of storage, so that any worker can run it, and run it again.
 
     Its result is small. Tensors go through `context.put`, and the result names their handles.
@@ -102,10 +101,10 @@ class Executor(Protocol):
 
     def assign(self, assignment: Assignment) -> None: ...
 
-    def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
+    def wait[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         """Run `job`, which may await `run`, to its end."""
 
-    async def run(self, task: Task[Result], home: Hashable | None = None) -> Result:
+    async def run[Result](self, task: Task[Result], home: Hashable | None = None) -> Result:
         """Tasks with the same `home` go to the same worker where they can, and find their inputs in its caches."""
 
 

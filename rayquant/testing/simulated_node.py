@@ -14,7 +14,7 @@ from rayquant.job_plan import Cluster, Node
 from rayquant.kernels.backend import AcceleratorBackend
 from rayquant.tasks.activation_store import Payload
 from rayquant.tasks.local import fetch_in_process
-from rayquant.tasks.task import Assignment, CallLedger, Reply, Result, Role, Task, Usage
+from rayquant.tasks.task import Assignment, CallLedger, Reply, Role, Task, Usage
 from rayquant.tasks.worker import Worker, describe
 from rayquant.testing.machine import Machine
 
@@ -69,10 +69,10 @@ class SimulatedNode:
             self._scheduler.add(Slot(number, "dense"))
             self._scheduler.add(Slot(number, "storage"))
 
-    def wait(self, job: Coroutine[Any, Any, Result]) -> Result:
+    def wait[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run(self._simulate(job))
 
-    async def run(self, task: Task[Result], home: Hashable | None = None) -> Result:
+    async def run[Result](self, task: Task[Result], home: Hashable | None = None) -> Result:
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._scheduler.submit(_Submission(task, result), task.role, home, rank_of(task))
         return await result
@@ -87,7 +87,7 @@ class SimulatedNode:
         for worker in self._workers:
             worker.close()
 
-    async def _simulate(self, job: Coroutine[Any, Any, Result]) -> Result:
+    async def _simulate[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         driver = asyncio.create_task(job)
         while not driver.done():
             await let_others_react()

@@ -1,16 +1,13 @@
 """Tensors' names as training wrappers leave them."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
-
-Value = TypeVar("Value")
 
 # torch.compile, FSDP and activation checkpointing put these anywhere in a name.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _DATA_PARALLEL_PREFIX = "module."
 
 
-def unwrapped(tensors: Mapping[str, Value]) -> dict[str, Value]:
+def unwrapped[Value](tensors: Mapping[str, Value]) -> dict[str, Value]:
     """Under the model's own names, unless two would then have the same."""
     names = [".".join(part for part in key.split(".") if part not in _WRAPPERS) for key in tensors]
     if all(name.startswith(_DATA_PARALLEL_PREFIX) for name in names):

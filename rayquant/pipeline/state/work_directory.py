@@ -16,7 +16,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -39,7 +38,6 @@ _SAVE_FOLDER = re.compile(r"activations-\d{4,}")
 _MANIFEST_FOLDERS = re.compile(r"(layer|activations)-\d{4,}")
 _PART_NAME = re.compile(r".+-[0-9a-f]{16}\.safetensors")
 _SAVES_KEPT = 2
-Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
@@ -216,7 +214,7 @@ class WorkDirectory:
         # Not flushed: after a power cut, a torn manifest or a wrong hash only costs redoing that work.
         self.folder.write(f"{folder}/{_MANIFEST}", content, durable=False)
 
-    def _read(self, name: str, kind: type[Content]) -> Content | None:
+    def _read[Content](self, name: str, kind: type[Content]) -> Content | None:
         try:
             return TypeAdapter(kind).validate_json(self.folder.read(name))
         except (FileNotFoundError, ValidationError):
