@@ -1,5 +1,5 @@
 # Never built or run. From the repository's root: docker build -f deploy/Dockerfile -t rayquant .
-FROM python:3.12-slim
+FROM python:3.14-slim
 # Triton compiles its launcher with gcc, and KubeRay's probes use wget.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md LICENSE /src/

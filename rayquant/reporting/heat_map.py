@@ -40,7 +40,7 @@ class HeatMap:
     def of(cls, tokens: Mapping[int, Mapping[int, int]]) -> Self:
         counts = [count for layer in tokens.values() for count in layer.values() if count]
         # A few extreme experts would leave one shade for all the others.
-        least, most = np.percentile(counts, (1, 99), method="nearest").tolist()
+        least, most = map(int, np.percentile(counts, (1, 99), method="nearest"))
         experts = 1 + max(map(max, tokens.values()))
 
         def shade(count: int | None) -> int:

@@ -69,3 +69,15 @@ def test_row_projection():
         "dense",
         "packed, 4 bits",
     ]
+
+
+def test_traffic():
+    size = ("--shape", "tiny-moe", "--experts", 16, "--rows", 8, "--seq-len", 64, "--gpus", 2)
+    figures = json.loads(run("traffic.py", *size, "method=gptq"))
+    assert figures["passes through attention for each token"] >= 1
+    assert figures["by task"]["SolveExperts"]["launches"] > 0
+
+
+def test_gpu_benchmark():
+    printed = run("gpu_benchmark.py", "--tiny", "--methods", "gptq")
+    assert {"compare", "layer", "profile"} <= {json.loads(line).get("step") for line in printed.splitlines()}

@@ -203,7 +203,7 @@ def test_the_codes_are_read_once_and_a_linear_at_a_time(made, tmp_path, monkeypa
     assert sorted(read) == sorted(key.rpartition(".")[0] for key in tensors_of(start) if key.endswith("_packed"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_runs_without_ray(made, tmp_path):
     code = "import sys; sys.modules['ray'] = None; from rayquant.cli import main; main()"
     arguments = ["export", made("llama"), tmp_path / "new", "--format", "awq-gemv"]

@@ -24,7 +24,7 @@ GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2
 def matrix(methods):
     """Every family with every method, of which each family's turn gives one to the default run."""
     return [
-        pytest.param(family, method, marks=() if turn % len(methods) == place else pytest.mark.slow)
+        pytest.param(family, method, marks=() if turn % len(methods) == place else pytest.mark.exhaustive)
         for turn, family in enumerate(LISTED)
         for place, method in enumerate(methods)
     ]
@@ -62,7 +62,7 @@ assert "rayquant" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("methods", [["awq"], pytest.param(["gptq", "refined"], marks=pytest.mark.slow)], ids="-".join)
+@pytest.mark.parametrize("methods", [["awq"], pytest.param(["gptq", "refined"], marks=pytest.mark.exhaustive)], ids="-".join)
 def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tmp_path, methods):
     pytest.importorskip("compressed_tensors")
     cases = []
@@ -86,7 +86,7 @@ def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tm
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=() if one in UNUSUAL else pytest.mark.slow) for one in LISTED]
+    "family", [pytest.param(one, marks=() if one in UNUSUAL else pytest.mark.exhaustive) for one in LISTED]
 )
 def test_self_sampling_training_and_eval(tmp_path, family):
     subject, out = Family.made(family, tmp_path), tmp_path / "out"

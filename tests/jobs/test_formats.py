@@ -36,7 +36,7 @@ def test_fp8_takes_no_other_grid(quantize, models):
         quantize(models("llama"), format="compressed-tensors-fp8", group_size=-1, bits=4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_reads_its_own_int16_layout_back(quantize, tmp_path):
     """Each layer is calibrated behind those before it as they are stored, so a wrong reader would change the codes."""
     settings = {"method": "tuned", "samples": 20, "added_tokens": 0}

@@ -29,7 +29,7 @@ def stored_bytes(folder):
         ("llama", {"head_bits": 4}),
         ("llama", {"embedding_bits": 4}),
         ("gemma3_text", {"head_bits": 8, "embedding_bits": 8}),
-        pytest.param("mixtral", {"head_bits": 8}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"head_bits": 8}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_quantized_ends_are_untied_declared_and_loaded(quantize, models, family, ends):
@@ -53,7 +53,7 @@ def test_quantized_ends_are_untied_declared_and_loaded(quantize, models, family,
     assert rayquant.plan(source, method="rtn", group_size=32, **ends).output_bytes == stored_bytes(out)
 
 
-@pytest.mark.parametrize("end", ["head_bits", pytest.param("embedding_bits", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("end", ["head_bits", pytest.param("embedding_bits", marks=pytest.mark.exhaustive)])
 def test_the_check_rows_see_a_quantized_end(quantize, models, tmp_path, end):
     source, text = models("llama"), tiny.save_rows(tmp_path / "text.jsonl", tiny.random_rows(1)[:2])
     quantize(source, "float", method="gptq", bits=8, eval_text=text)
@@ -91,7 +91,7 @@ def test_widening_keeps_the_logits(quantize, tmp_path, family, widths):
     assert distance(logits(float_model(out)), logits(load_strictly(source))) < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_widened_model_loads_and_is_as_accurate(quantize, rows_file, tmp_path):
     source = tiny.save_model("mixtral", tmp_path / "source", intermediate_size=96)
     plain = quantize(source, "plain", group_size=None)

@@ -44,7 +44,7 @@ QUICK = ["gpt2", "gpt_oss", "llama4"]
         ("llama", {"format": "compressed-tensors-fp8"}),
         ("mixtral", {"scheme": "MXFP4A16"}),
         ("llama", {"bits": 3, "asymmetric": True, "format": "gptq"}),
-        *(pytest.param(name, {}, marks=() if name in QUICK else pytest.mark.slow) for name in LISTED),
+        *(pytest.param(name, {}, marks=() if name in QUICK else pytest.mark.exhaustive) for name in LISTED),
     ],
 )
 def test_a_loaded_model_stays_packed_and_gives_the_decoded_models_logits(tmp_path, family, settings):

@@ -20,6 +20,7 @@ from rayquant.pipeline.local import quantize_locally
 from rayquant.reporting import serving
 from rayquant.reporting.checkpoint_summary import CheckpointSummary
 
+pytestmark = pytest.mark.slow
 VENVS = Path(os.environ.get("RAYQUANT_ENGINES", "no-engines")).absolute()
 HARNESS = ROOT / "scripts" / "compatibility" / "check_engines.py"
 

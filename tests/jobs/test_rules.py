@@ -84,9 +84,9 @@ def test_gptq_overrides_cover_the_names_on_disk_and_the_fused_ones(quantize, mod
     ("job", "rule"),
     [
         ("gptq", {"method": "rtn"}),
-        pytest.param("awq", {"method": "gptq"}, marks=pytest.mark.slow),
+        pytest.param("awq", {"method": "gptq"}, marks=pytest.mark.exhaustive),
         ("awq", {"clip": False}),
-        pytest.param("awq", {"weight_term": False}, marks=pytest.mark.slow),
+        pytest.param("awq", {"weight_term": False}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_rule_for_all_modules_does_what_the_setting_does(quantize, models, job, rule):
@@ -106,7 +106,7 @@ def test_a_rules_method_reaches_only_its_modules(quantize, models):
         assert torch.equal(mixed[key], plain[key]) == ("experts" in key)
 
 
-@pytest.mark.parametrize("method", ["refined", pytest.param("awq", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["refined", pytest.param("awq", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("kept", ["*.v_proj|*.[qk]_proj", "*.experts.*", "*.shared_expert.*|*.o_proj"])
 def test_float_modules_follow_the_folds_around_them(quantize, models, method, kept):
     source, rules = models("qwen2_moe", torch.float32), [{"match": one, "keep": "float"} for one in kept.split("|")]
@@ -114,7 +114,7 @@ def test_float_modules_follow_the_folds_around_them(quantize, models, method, ke
     assert distance(logits(load_strictly(out)), logits(load_strictly(source))) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("deepseek_v3", marks=pytest.mark.exhaustive)])
 def test_the_experts_only_preset(quantize, models, family):
     out = quantize(models(family), preset="experts-only")
     assert packed_modules(out)

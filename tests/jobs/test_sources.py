@@ -112,7 +112,7 @@ def test_only_fp8_blocks_can_be_kept(quantize, sources):
         quantize(sources["fp8"][0], preset="keep-attention", format="gptq")
 
 
-@pytest.mark.parametrize("encoding", ["fp8", pytest.param("mxfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("encoding", ["fp8", pytest.param("mxfp4", marks=pytest.mark.exhaustive)])
 def test_self_sampling_and_evaluation_read_a_quantized_source(quantize, sources, rows_file, encoding):
     encoded, decoded = sources[encoding]
     settings = {"method": "gptq", "calibration": None, "samples": 4, "seq_len": 16}

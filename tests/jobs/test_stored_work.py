@@ -1,6 +1,6 @@
-"""stored_job/ holds a random model of width 32, its rows, and a job that an earlier rayquant stopped after layer 0.
+"""stored_job/ and stored_job_2/ each hold a random model of width 32, its rows, and a job that stopped after layer 0.
 
-It stands for the work that users have on disk, so it is never made anew. Its manifests carry no format version.
+They stand for the work that users have on disk, in format versions 1 and 2, so they are never made anew.
 """
 
 import json
@@ -21,9 +21,9 @@ from rayquant.settings import Settings
 MODIFIED_NS = 10**18
 
 
-@pytest.fixture
-def stored(tmp_path):
-    root = shutil.copytree(SUPPORT / "stored_job", tmp_path / "job")
+@pytest.fixture(params=["stored_job", "stored_job_2"])
+def stored(tmp_path, request):
+    root = shutil.copytree(SUPPORT / request.param, tmp_path / "job")
     # The source's identity includes this time, which git does not keep.
     os.utime(root / "model" / "model.safetensors", ns=(MODIFIED_NS, MODIFIED_NS))
     return root
@@ -42,7 +42,8 @@ def edit_json(file, change):
 def test_older_work_resumes_from_its_layer_and_its_activations(stored, stages):
     def on_this_machine(plan):
         """Activations that were saved on other hardware would be dropped."""
-        plan["execution"] = asdict(planner.plan(private_cluster(Settings(**in_process.ALONE))).execution)
+        here = planner.plan(private_cluster(Settings(**in_process.ALONE))).execution
+        plan["execution"] = asdict(here) | {"compute_dtype": plan["execution"]["compute_dtype"]}
 
     unbroken = in_process.quantize(stored / "model", stored / "unbroken", calibration=stored / "rows.jsonl", samples=3)
     planner = unbroken.planner
