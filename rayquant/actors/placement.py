@@ -81,8 +81,6 @@ class Launcher:
     """For a process that is connected to Ray."""
 
     def __init__(self, settings: ClusterSettings, threads: int) -> None:
-        from ray._private.state import available_resources_per_node
-
         from rayquant.actors.actor import RemoteActor
 
         self.settings = settings
@@ -98,7 +96,10 @@ class Launcher:
                 raise RayquantError(f"No node of the cluster has the resource {name!r}.")
         # On what is free. If that is too little, on everything, for which the actors then wait.
         self.placement = place(list(self._first_nodes.values()), settings, threads)
-        with suppress(RayquantError):
+        # Ray has no public way to ask, so another version may lack this one.
+        with suppress(ImportError, RayquantError):
+            from ray._private.state import available_resources_per_node
+
             spare = available_resources_per_node()
             free = place([spare.get(node, {}) for node in self._first_nodes], settings, threads)
             self.placement = free if free.accelerator == self.placement.accelerator else self.placement

@@ -3,11 +3,13 @@
 import asyncio
 import heapq
 import weakref
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from rayquant.actors.ray_session import SPILL_THRESHOLD
 from rayquant.actors.scheduler import Scheduler, Slot, let_others_react, rank_of
 from rayquant.events import Listener
 from rayquant.job_plan import Cluster, Node
@@ -18,6 +20,8 @@ from rayquant.tasks.task import Assignment, CallLedger, Reply, Role, Task, Usage
 from rayquant.tasks.worker import Worker, describe
 from rayquant.testing.machine import Machine
 
+STORED_BYTES = "bytes put in the object store"
+SPILLED_BYTES = "bytes spilled to disk"
 _NODE = "simulated"
 _IDLE_SECONDS = 0.001
 Timer = Callable[[Task[Any], Usage], float]
@@ -44,7 +48,9 @@ class SimulatedNode:
         self.listener = listener
         self.now = 0.0
         self.stored_bytes = 0
-        self._written_bytes = 0
+        self._traffic = Counter[str]()
+        self._unspilled: dict[int, int] = {}
+        """The size of each array in the store's memory, oldest first."""
         self._backends = [AcceleratorBackend(memory.device) for memory in machine.memories]
         self._node = Node(_NODE, len(self._backends), store_bytes, store_bytes)
         self._timer = timer
@@ -77,11 +83,11 @@ class SimulatedNode:
         self._scheduler.submit(_Submission(task, result), task.role, home, rank_of(task))
         return await result
 
-    def take_written_bytes(self) -> int:
-        """To the object store, since this was last asked."""
-        written = self._written_bytes
-        self._written_bytes = 0
-        return written
+    def take_traffic(self) -> Counter[str]:
+        """Of the object store, since this was last asked."""
+        traffic = self._traffic
+        self._traffic = Counter()
+        return traffic
 
     def close(self) -> None:
         for worker in self._workers:
@@ -123,9 +129,15 @@ class SimulatedNode:
 
     def _store(self, payload: Payload) -> None:
         for raw in payload.tensors:
-            self.stored_bytes += raw.content.nbytes
-            self._written_bytes += raw.content.nbytes
-            weakref.finalize(raw.content, self._free, raw.content.nbytes)
+            size = raw.content.nbytes
+            number = next(self._numbers)
+            self.stored_bytes += size
+            self._traffic[STORED_BYTES] += size
+            self._unspilled[number] = size
+            weakref.finalize(raw.content, self._free, number, size)
+        while sum(self._unspilled.values()) > SPILL_THRESHOLD * self._node.store_bytes:
+            self._traffic[SPILLED_BYTES] += self._unspilled.pop(next(iter(self._unspilled)))
 
-    def _free(self, size: int) -> None:
+    def _free(self, number: int, size: int) -> None:
         self.stored_bytes -= size
+        self._unspilled.pop(number, None)

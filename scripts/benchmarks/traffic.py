@@ -40,7 +40,7 @@ from rayquant.testing.shapes_only import (
     ShapesOnly,
     touched_bytes,
 )
-from rayquant.testing.simulated_node import SimulatedNode
+from rayquant.testing.simulated_node import SPILLED_BYTES, STORED_BYTES, SimulatedNode
 from rayquant.testing.stand_in import stand_in
 
 # For each second of an H100.
@@ -53,7 +53,6 @@ RATES = {
     MEMORY_BYTES: 2.5e12,
 }
 WEIGHT_BYTES = "bytes of weights read by actors"
-STORED_BYTES = "bytes put in the object store"
 GB = 1e9
 GIB = 1 << 30
 CHECK_ROWS = 4
@@ -82,8 +81,8 @@ class Meter:
         self.span: list[float] = []
 
     def _time(self, task: Task[Any], usage: Usage) -> float:
-        counts = self.machine.counts + self.arithmetic.counts
-        counts.update({"tasks": 1, WEIGHT_BYTES: usage.read_bytes, STORED_BYTES: self.node.take_written_bytes()})
+        counts = self.machine.counts + self.arithmetic.counts + self.node.take_traffic()
+        counts.update({"tasks": 1, WEIGHT_BYTES: usage.read_bytes})
         seconds = seconds_of(counts)
         if task.stage.layer == COUNTED_LAYER:
             self.by_task[type(task).__name__] += counts
@@ -167,6 +166,7 @@ def count_layer(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         "GB of weights read from storage": round(sum(read) / GB, 1),
         "passes through attention for each token": round(total[ATTENTION_TOKENS] / summary.tokens, 2),
         "GiB in the object store at its peak": round(meter.store_peak / GIB, 1),
+        "GB spilled to disk": round(total[SPILLED_BYTES] / GB, 1),
         "GiB on a GPU at its peak": round(meter.device_peak / GIB, 1),
         "seconds on the clock": round(max(meter.span) - min(meter.span), 1),
         "GPU-seconds by cause": {name: round(total[name] / rate, 1) for name, rate in RATES.items()},
