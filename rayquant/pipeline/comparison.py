@@ -1,7 +1,7 @@
 """Following the same rows through the source and a quantized model, for `eval` and for a job's held-out set."""
 
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 
 from rayquant.events import LayerCheck, Scores
 from rayquant.pipeline.activations import Activations, groups_in
@@ -14,12 +14,13 @@ _LARGEST_EXPONENT = 700.0
 
 
 def compare_layer(
-    tasks: Dispatcher, layer: QuantizedLayer, inputs: Activations
+    tasks: Dispatcher, layer: QuantizedLayer, inputs: Activations, home: Hashable | None = None
 ) -> tuple[Awaitable[LayerCheck], Activations]:
     """Each shard group goes on as soon as it is through, so different layers work on different ones at once."""
 
     async def compare(source: Awaitable[ShardGroup], quantized: Awaitable[ShardGroup]) -> LayerComparison:
-        return await tasks.run(CompareLayer(layer, await source, await quantized), home=("comparison", layer.index))
+        task = CompareLayer(layer, await source, await quantized)
+        return await tasks.run(task, home or ("comparison", layer.index))
 
     async def total() -> LayerCheck:
         groups = await tasks.gathered(comparisons)

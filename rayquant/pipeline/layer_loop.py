@@ -146,7 +146,9 @@ class LayerLoop:
     async def _checked(self, layer: int, commit: Commit) -> Commit:
         if not self._check_shards:
             return commit
-        check, self._checks = compare_layer(self._tasks, QuantizedLayer(layer, commit.parts), self._checks)
+        # A shard group's actor has both models' experts on its device, until it begins the next layer.
+        home = self._groups[0] if mode_of(self.settings).uses_quantized else None
+        check, self._checks = compare_layer(self._tasks, QuantizedLayer(layer, commit.parts), self._checks, home)
         return replace(commit, check=await check)
 
     async def _scored(self, commit: Commit) -> Commit:
