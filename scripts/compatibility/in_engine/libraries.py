@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -15,10 +14,9 @@ import transformers.modeling_utils
 
 
 def prepare(architectures: set[str]) -> None:
+    """Not gptqmodel, whose import starts threads that a fork would wait for in vain."""
     for name in architectures:
         getattr(transformers, name, None)
-    if find_spec("gptqmodel"):
-        import gptqmodel  # noqa: F401
 
 
 def load(library: str, folder: Path) -> torch.nn.Module:
