@@ -57,9 +57,9 @@ def is_broken(name: str, finding: Finding, output: Output) -> bool:
     return not (name.endswith("-ep") and any("expert parallelism" in one.when for one in conditions(output, engine)))
 
 
-def is_worse_than_stored(case: Case, name: str, finding: Finding) -> bool:
+def stored_outcome(case: Case, name: str) -> str | None:
     rows = (row for row in stored_results()["cases"] if (row["family"], row["recipe"]) == (case.family, case.recipe))
-    return finding.outcome != "right" and any(row.get("checks", {}).get(name) == "right" for row in rows)
+    return next((row.get("checks", {}).get(name) for row in rows), None)
 
 
 def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[dict, int]:
@@ -73,7 +73,11 @@ def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[d
         finding = CHECKS[name].method.finding(case, work)
         outcomes[name] = finding.outcome
         word = "unknown" if finding.outcome == "unknown" else "ok"
-        if is_broken(name, finding, output) or is_worse_than_stored(case, name, finding):
+        stored = stored_outcome(case, name)
+        # A failure that is stored is one that plan tells of.
+        is_known_failure = finding.outcome == stored == "fails"
+        is_worse = stored == "right" and finding.outcome != "right"
+        if is_worse or (is_broken(name, finding, output) and not is_known_failure):
             word = "BROKEN"
             broken += 1
         elif finding.outcome == "right" and obstacles(output)[CHECKS[name].method.engine]:

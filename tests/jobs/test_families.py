@@ -62,7 +62,9 @@ assert "rayquant" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("methods", [["awq"], pytest.param(["gptq", "refined"], marks=pytest.mark.exhaustive)], ids="-".join)
+@pytest.mark.parametrize(
+    "methods", [["awq"], pytest.param(["gptq", "refined"], marks=pytest.mark.exhaustive)], ids="-".join
+)
 def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tmp_path, methods):
     pytest.importorskip("compressed_tensors")
     cases = []

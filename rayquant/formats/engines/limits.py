@@ -54,6 +54,12 @@ LIMITS = (
         lambda o: o.declared.kv_cache and o.format not in family_of(o.family).cache_scale_formats,
         silent=True,
     ),
+    Limit(
+        (VLLM,),
+        "it skips the KV cache's scales under MLA",
+        lambda o: o.declared.kv_cache and any("self_attn.kv_b_proj" in kinds for kinds in o.linears.values()),
+        silent=True,
+    ),
     Limit((VLLM, SGLANG), "it does not read paroquant or qqq", lambda o: o.format in ("paroquant", "qqq")),
     Limit(
         (TRANSFORMERS,),
@@ -101,7 +107,7 @@ LIMITS = (
         lambda o: len(o.expert_names) < 3 and any(scheme.is_integer for scheme in o.expert_schemes),
         silent=True,
     ),
-    Limit((TRANSFORMERS,), "it does not know the model type kimi_k2", lambda o: o.model_type == "kimi_k2"),
+    Limit((TRANSFORMERS, GPTQMODEL), "it does not know the model type kimi_k2", lambda o: o.model_type == "kimi_k2"),
     Limit(
         (SGLANG, GPTQMODEL),
         "it does not read quantized experts that have biases",
@@ -133,9 +139,9 @@ LIMITS = (
     ),
     Limit((TRANSFORMERS,), "it does not load float experts", lambda o: o.is_compressed_tensors and o.float_experts),
     Limit(
-        (TRANSFORMERS,),
-        "it does not load asymmetric experts",
-        lambda o: any(not scheme.symmetric for scheme in o.expert_schemes),
+        (SGLANG, TRANSFORMERS),
+        "it does not load asymmetric experts in compressed-tensors",
+        lambda o: o.is_compressed_tensors and any(not scheme.symmetric for scheme in o.expert_schemes),
     ),
     Limit(
         (GPTQMODEL,),

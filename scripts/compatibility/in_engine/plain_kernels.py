@@ -1,4 +1,4 @@
-"""Plain torch kernels where vLLM has none for this CPU. They round no activations.
+"""Plain torch kernels for quantized weights, the same on every CPU. They round no activations.
 
 Reading the config, choosing each module's scheme, naming, fusing, loading and routing all stay vLLM's.
 """
@@ -110,8 +110,9 @@ class PlainExperts(cpu_moe.CPUUnquantizedExperts):
 
 
 def register() -> None:
-    linear.register_linear_kernel(PlainIntegers, PlatformEnum.CPU)
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU].append(PlainFp8)
+    # vLLM would choose some of its own even on a processor that they are not built for.
+    linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [PlainIntegers]
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [PlainFp8]
     linear._POSSIBLE_WFP8A16_KERNELS[PlatformEnum.CPU].append(PlainFp8)
     # The CPU's own kernels for 4-bit experts need Intel's AMX or AMD's zentorch, and round activations.
     int4_emulation_moe.Int4EmulationTritonExperts = PlainExperts

@@ -7,7 +7,7 @@ import importlib.abc
 import importlib.machinery
 import inspect
 import sys
-from functools import wraps
+from functools import cache, wraps
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -46,7 +46,9 @@ class _Anything(type):
         return iter(())
 
 
+@cache
 def _anything(name: str) -> type:
+    """The same for the same name, since the engines compare their kernels' constants."""
     return _Anything(name, (), {"__module__": __name__})
 
 
