@@ -64,7 +64,7 @@ VARIANTS = {
     "--kv-cache fp8": Variant({"kv_cache": "fp8"}, _CACHE_FAMILIES.__contains__),
     "export --format modelopt": Variant({"scheme": "NVFP4"}, _SCHEME_FAMILIES.__contains__),
     "--kv-cache fp8, export --format modelopt": Variant(
-        {"scheme": "NVFP4", "kv_cache": "fp8"}, _CACHE_FAMILIES.__contains__
+        {"scheme": "NVFP4", "kv_cache": "fp8", "engine": "rayquant"}, _CACHE_FAMILIES.__contains__
     ),
     "export --format w4afp8": Variant({"scheme": "W4AFP8"}, "Kimi K2".__eq__),
 }
@@ -109,17 +109,19 @@ class Case:
         planned = self.plan(work)
         folder = self.folder(work)
         solved = folder / ("solved" if self._export_format else "out")
+        # What is left to no engine is exported for SGLang, the only one that reads MLA's scales for the cache.
+        engines = ["sglang"] if "engine" in self.settings else []
         mark = folder / f"made-{planned.digest}"
         if not mark.exists():
             shutil.rmtree(folder, ignore_errors=True)
             quantize_locally(self.source(work), solved, **self._all_settings)
             if self._export_format:
-                rayquant.export(solved, folder / "out", format=self._export_format)
+                rayquant.export(solved, folder / "out", format=self._export_format, engine=engines)
             rayquant.export(folder / "out", folder / "dense", format="dense")
             mark.touch()
         if not self._export_format:
             return planned
-        repacking = Repacking(ModelInfo.of(Source.open(solved, download=False)), self._export_format)
+        repacking = Repacking(ModelInfo.of(Source.open(solved, download=False)), self._export_format, engines)
         return planned._replace(output=repacking.output_spec.for_engines)
 
     @property

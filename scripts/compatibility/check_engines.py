@@ -23,6 +23,7 @@ from install_engines import VERSIONS
 from rayquant import RayquantError
 from rayquant.formats.engines import Output, obstacles
 from rayquant.formats.engines.limit_checks import conditions
+from rayquant.formats.engines.refusals import is_made_to_fail
 from rayquant.formats.engines.results import RESULTS_FILE, stored_results
 
 
@@ -45,8 +46,11 @@ def make_cases(cases: list[Case], work: Path) -> tuple[list[tuple[Case, Planned]
 def is_broken(name: str, finding: Finding, output: Output) -> bool:
     """Whether the engine is wrong in silence, or fails where rayquant knows of no reason."""
     engine = CHECKS[name].method.engine
+    if finding.outcome == "wrong":
+        is_warned_of = any(limit.silent for limit in obstacles(output)[engine])
+        return not is_warned_of or is_made_to_fail(engine, output)
     if finding.outcome != "fails":
-        return finding.outcome == "wrong"
+        return False
     if obstacles(output)[engine]:
         return False
     if name == "vllm-serve":
