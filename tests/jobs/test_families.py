@@ -10,6 +10,7 @@ import tiny
 import torch
 from family_checks import LISTED, TOKENS, WRAPPERS, Family
 from outputs import config_of, distance, float_model, float_tensors, report_of, tensors_of
+from remote_code import REMOTE_MODEL
 
 import rayquant
 from rayquant import RayquantError
@@ -188,29 +189,6 @@ def test_a_huge_table_stays_on_the_cpu(monkeypatch):
     assert tables.device_for(table, meta_model.device).type == table.embed_scale.device.type == "cpu"
     table.weight = torch.nn.Parameter(torch.ones(table.weight.shape))
     assert table(torch.tensor([[3, 4]])).is_meta
-
-
-REMOTE_MODEL = """
-import os
-from pathlib import Path
-
-import transformers
-
-Path(os.environ["RAN_MARK"]).touch() if "RAN_MARK" in os.environ else None
-
-
-class HomeConfig(transformers.LlamaConfig):
-    model_type = "home"
-
-
-class HomeForCausalLM(transformers.LlamaForCausalLM):
-    config_class = HomeConfig
-
-    def forward(self, *args, **kwargs):
-        output = super().forward(*args, **kwargs)
-        output.logits = 3 * output.logits
-        return output
-"""
 
 
 def test_code_that_comes_with_a_model_runs_only_when_trusted(remote_source, tmp_path):
