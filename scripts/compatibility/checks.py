@@ -102,7 +102,9 @@ class Loading:
 
     def trials(self, case: Case, work: Path) -> list[dict]:
         name = f"{self.engine}-{'ep' if self.expert_parallel else 'tp'}"
-        common = {"ranks": RANKS, "expert_parallel": self.expert_parallel, "has_draft": has_draft(case.family)}
+        # It is a declared limit that SGLang cannot draft from such an output.
+        tries_draft = has_draft(case.family) and (self.engine, case.settings.get("format")) != (SGLANG, "gptq")
+        common = {"ranks": RANKS, "expert_parallel": self.expert_parallel, "has_draft": tries_draft}
         return [_trial(case, work, f"{name}-{rank}", rank=rank, **common) for rank in range(RANKS)]
 
     def finding(self, case: Case, work: Path) -> Finding:

@@ -103,6 +103,12 @@ LIMITS = (
     ),
     Limit(
         (SGLANG,),
+        "in the gptq format it skips a draft's float experts; quantize with --extra-layers rtn",
+        lambda o: o.is_gptq and o.expert_schemes and o.declared.float_trees,
+        when="with speculative decoding",
+    ),
+    Limit(
+        (SGLANG,),
         "its integer experts must have a gate, and Nemotron-H's have none",
         lambda o: len(o.expert_names) < 3 and any(scheme.is_integer for scheme in o.expert_schemes),
         silent=True,

@@ -16,6 +16,7 @@ from vllm.platforms.interface import PlatformEnum
 # Constants of gpt-oss, which vLLM's kernels have built in as well.
 SWIGLU_LIMIT = 7.0
 SWIGLU_ALPHA = 1.702
+SYMMETRIC_GPTQ_ZEROS = 0x77777777
 
 
 class PlainLinear:
@@ -109,6 +110,16 @@ class PlainExperts(cpu_moe.CPUUnquantizedExperts):
         output.copy_(total)
 
 
+def _without_symmetric_zeros(decode):
+    """The gptq format stores each zero point less one. Marlin never reads those, but vLLM's emulation would."""
+
+    def decode_as_marlin(words: Tensor, scales: Tensor, zeros: Tensor | None, **options) -> Tensor:
+        is_symmetric = zeros is None or (zeros == SYMMETRIC_GPTQ_ZEROS).all()
+        return decode(words, scales, None if is_symmetric else zeros, **options)
+
+    return decode_as_marlin
+
+
 def register() -> None:
     # vLLM would choose some of its own even on a processor that they are not built for.
     linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [PlainIntegers]
@@ -116,4 +127,5 @@ def register() -> None:
     linear._POSSIBLE_WFP8A16_KERNELS[PlatformEnum.CPU].append(PlainFp8)
     # The CPU's own kernels for 4-bit experts need Intel's AMX or AMD's zentorch, and round activations.
     int4_emulation_moe.Int4EmulationTritonExperts = PlainExperts
+    int_wna16._unpack_and_dequant_int4_gptq = _without_symmetric_zeros(int_wna16._unpack_and_dequant_int4_gptq)
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.EMULATION]

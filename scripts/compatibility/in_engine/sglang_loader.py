@@ -23,6 +23,7 @@ from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_loader.loader import DefaultModelLoader, resolve_model_shared_experts
 from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import SpawnRanks, get_model, publish
 from sglang.srt.server_args import ServerArgs
@@ -42,8 +43,13 @@ class Loader:
             self.loader.load_weights_only(self.model, weights, torch.device("cpu"))
 
 
+def blank_awq_weight(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+    return scales.new_zeros(len(words), scales.shape[1])
+
+
 def prepare(architectures: set[str]) -> None:
-    # MLA runs this kernel on an FP8 kv_b_proj as it loads, for a copy that is no parameter.
+    # MLA runs these kernels on its kv_b_proj as it loads, for a copy that is no parameter.
+    deepseek_weight_loader.awq_dequantize_func = lambda: blank_awq_weight
     torch.library.register_kernel("sglang::per_tensor_quant_fp8", "cpu", lambda *_: None)
     # It would fall back on transformers' classes for a family whose module it cannot import.
     if missing := architectures - ModelRegistry.get_supported_archs():
