@@ -69,7 +69,8 @@ class Scoring:
         if floor > HIGHEST_FLOOR:
             return Finding("unknown", f"it is off by {floor:.3f} even on the family's floats")
         if error := result_of(own).get("error"):
-            return Finding("fails", error)
+            # The tiny checkpoints have none.
+            return Finding("unknown" if "image processor" in error else "fails", error)
         gap = _gap(own)
         outcome = "right" if gap <= TIMES_THE_FLOOR * floor + SLACK else "wrong"
         return Finding(outcome, f"off by {gap:.3f}" + (f", and by {floor:.3f} on floats" if floors else ""))

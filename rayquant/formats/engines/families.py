@@ -133,6 +133,11 @@ _SYMMETRIC_LATENTS = Limit(
 _INDEXER = FloatLinears(
     "indexer.(wk|weights_proj)", (VLLM, SGLANG), "it builds the indexer's wk and weights_proj only as floats"
 )
+_DELTA_GATES = FloatLinears(
+    "linear_attn.in_proj_[ab]",
+    (VLLM, SGLANG),
+    "it cuts a packed in_proj_a or in_proj_b wrongly where a rank has few rows",
+)
 _FP4_LATENTS = FloatLinears(
     "self_attn.(q_a_proj|kv_a_proj_with_mqa|kv_b_proj)",
     (SGLANG,),
@@ -208,9 +213,11 @@ FAMILIES = {
         ],
     ),
     **dict.fromkeys(
-        ["gemma4_text", "qwen3_5_moe_text", "qwen3_omni_moe_text", "qwen3_vl_moe_text"],
+        ["gemma4_text", "qwen3_omni_moe_text", "qwen3_vl_moe_text"],
         Family(stacks_expert_adapters=True),
     ),
+    "qwen3_5_text": Family(floats=[_DELTA_GATES]),
+    "qwen3_5_moe_text": Family(floats=[_DELTA_GATES], stacks_expert_adapters=True),
     "qwen3_next": Family(
         floats=[
             FloatLinears(

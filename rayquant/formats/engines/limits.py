@@ -139,6 +139,12 @@ LIMITS = (
     ),
     Limit(
         (TRANSFORMERS,),
+        "it decodes NVFP4 experts wrongly",
+        lambda o: any(scheme.grid == "nvfp4" for scheme in o.expert_schemes),
+        silent=True,
+    ),
+    Limit(
+        (TRANSFORMERS,),
         "it applies one scheme to the experts of all layers",
         lambda o: len(o.expert_schemes) > 1,
         silent=True,
