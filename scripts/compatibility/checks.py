@@ -23,6 +23,7 @@ TIMES_THE_FLOOR = 2
 HIGHEST_FLOOR = 0.06
 # The engines take shapes and groups from the config, and symmetric gptq's zero points are all the same.
 IMPLIED_TENSORS = ("weight_shape", "g_idx", "qzeros")
+_NOT_IN_TINY_RELEASES = ("image processor", "trust_remote_code")
 COMPRESSED_TENSORS = ("compressed-tensors", "compressed-tensors-fp8")
 GPTQ_AND_AWQ = ("gptq", "awq")
 
@@ -61,7 +62,8 @@ class Scoring:
 
     def finding(self, case: Case, work: Path) -> Finding:
         own, *floors = self.trials(case, work)
-        floor = SLACK
+        # The libraries round the inputs of linears that keep their FP8 bytes, and the dense export does not.
+        floor = 2 * SLACK if case.settings.get("preset") == "keep-attention" else SLACK
         for trial in floors:
             if error := result_of(trial).get("error"):
                 return Finding("unknown", f"it cannot run the family's floats here: {error}")
@@ -69,8 +71,7 @@ class Scoring:
         if floor > HIGHEST_FLOOR:
             return Finding("unknown", f"it is off by {floor:.3f} even on the family's floats")
         if error := result_of(own).get("error"):
-            # The tiny checkpoints have none.
-            return Finding("unknown" if "image processor" in error else "fails", error)
+            return Finding("unknown" if any(lack in error for lack in _NOT_IN_TINY_RELEASES) else "fails", error)
         gap = _gap(own)
         outcome = "right" if gap <= TIMES_THE_FLOOR * floor + SLACK else "wrong"
         return Finding(outcome, f"off by {gap:.3f}" + (f", and by {floor:.3f} on floats" if floors else ""))

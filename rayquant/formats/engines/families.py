@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rayquant.formats.declaration import Declaration
-from rayquant.formats.engines.output import SGLANG, VLLM, Limit, Output
+from rayquant.formats.engines.output import SGLANG, TRANSFORMERS, VLLM, Limit, Output
 from rayquant.kernels.quantizers.scheme import Scheme
 
 SHARED_EXPERTS = re.compile(r"(?P<block>.+)\.shared_experts?\.\w+")
@@ -168,6 +168,7 @@ FAMILIES = {
             ),
             FloatLinears("attn.(wq_a|wkv)", (SGLANG,), "it joins wq_a and wkv only as floats or FP8"),
         ],
+        limits=[_float_head(VLLM, TRANSFORMERS)],
         aliases=_deepseek_v4_aliases,
     ),
     "gemma2": Family(limits=[_float_head(VLLM, SGLANG)]),
