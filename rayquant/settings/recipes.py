@@ -12,7 +12,7 @@ _BUILT_IN = Path(__file__).parents[1] / "configs"
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"))}
+    return {file.stem: file for file in sorted(_BUILT_IN.glob("*.yaml"), key=lambda file: file.stem)}
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from huggingface_hub import HfFileSystem, constants
+from huggingface_hub import HfFileSystem
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+from rayquant.storage.hub_client import constants
 
 _PARTIAL_CONTENT = 206
 

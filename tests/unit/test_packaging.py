@@ -33,5 +33,5 @@ def test_recipes_go_by_name_unless_a_file_has_it(tmp_path, monkeypatch):
     assert parse(Settings, {}, "qwen3-moe") == parse(Settings, {}, ROOT / "configs" / "qwen3-moe.yaml")
     (tmp_path / "kimi-k2").write_text("bits: 8")
     assert parse(Settings, {}, "kimi-k2") == Settings(bits=8)
-    with pytest.raises(RayquantError, match=r"built-in recipes are deepseek-v3, example, .*qwen3-moe\.$"):
+    with pytest.raises(RayquantError, match=r"built-in recipes are deepseek-v3, .*example, .*qwen3-moe-hopper\.$"):
         parse(Settings, {}, "qwen3")

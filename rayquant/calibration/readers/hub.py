@@ -16,13 +16,13 @@ _TIMEOUT_SECONDS = 60
 
 
 def data_set_info(source: DataSource) -> Any:
-    import huggingface_hub
+    from rayquant.storage.hub_client import hub
 
     with _reported(str(source)):
-        address = huggingface_hub.parse_hf_uri(str(source.location))
+        address = hub.parse_hf_uri(str(source.location))
         if address.path_in_repo and source.subset:
             raise RayquantError(f"{source} names both a path and a subset; give one of them.")
-        return huggingface_hub.HfApi().dataset_info(address.id, revision=address.revision, timeout=_TIMEOUT_SECONDS)
+        return hub.HfApi().dataset_info(address.id, revision=address.revision, timeout=_TIMEOUT_SECONDS)
 
 
 def is_public(source: DataSource) -> bool:
@@ -35,11 +35,11 @@ def is_public(source: DataSource) -> bool:
 
 def hub_content(source: DataSource) -> list[DataFile] | InMemory:
     """Its files, or its rows where only `datasets` can read those rightly."""
-    import huggingface_hub
+    from rayquant.storage.hub_client import hub
 
     info = data_set_info(source)
-    path = huggingface_hub.parse_hf_uri(str(source.location)).path_in_repo
-    file_system = huggingface_hub.HfFileSystem(block_size=BLOCK_BYTES, skip_instance_cache=True)
+    path = hub.parse_hf_uri(str(source.location)).path_in_repo
+    file_system = hub.HfFileSystem(block_size=BLOCK_BYTES, skip_instance_cache=True)
     # By commit, so that a push in the middle of reading cannot mix two versions.
     root = f"datasets/{info.id}@{info.sha}/"
 

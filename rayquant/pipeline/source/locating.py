@@ -50,7 +50,7 @@ def needs_no_download(model: str | os.PathLike[str], revision: str | None) -> bo
     """Whether the hub's cache has all the weights of a revision as it is now."""
     if not is_hub_id(model):
         return False
-    import huggingface_hub as hub
+    from rayquant.storage.hub_client import hub
 
     is_cached = False
     # `locate` reports a name that is not valid, and falls back on the cache if the hub does not answer.
@@ -63,8 +63,7 @@ def needs_no_download(model: str | os.PathLike[str], revision: str | None) -> bo
 
 
 def _on_hub(model: str, download: bool, revision: str | None) -> Location:
-    import huggingface_hub as hub
-    from huggingface_hub import constants
+    from rayquant.storage.hub_client import constants, hub
 
     try:
         if constants.HF_HUB_OFFLINE or (download and _fits_cache(model, revision)):
@@ -80,9 +79,9 @@ def _on_hub(model: str, download: bool, revision: str | None) -> Location:
 
 
 def _fits_cache(model: str, revision: str | None = None) -> bool:
-    import huggingface_hub as hub
-    from huggingface_hub import constants
     from huggingface_hub.utils import filter_repo_objects
+
+    from rayquant.storage.hub_client import constants, hub
 
     if _has_cached_weights(model, revision):
         return True
@@ -99,7 +98,7 @@ def _has_cached_weights(model: str, revision: str | None) -> bool:
 
 
 def _cached(model: str, name: str, revision: str | None) -> Path | None:
-    import huggingface_hub as hub
+    from rayquant.storage.hub_client import hub
 
     path = hub.try_to_load_from_cache(model, name, revision=revision)
     return Path(path) if isinstance(path, str) else None
