@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rayquant.formats.declaration import Declaration
-from rayquant.formats.engines.output import SGLANG, TRANSFORMERS, VLLM, Limit, Output
+from rayquant.formats.engines.output import GPTQMODEL, SGLANG, TRANSFORMERS, VLLM, Limit, Output
 from rayquant.kernels.quantizers.scheme import Scheme
 
 SHARED_EXPERTS = re.compile(r"(?P<block>.+)\.shared_experts?\.\w+")
@@ -84,6 +84,10 @@ def _has_packed_shared_expert(output: Output) -> bool:
     return (output.is_compressed_tensors or output.is_gptq) and any(one.is_integer or one.bits == 4 for one in schemes)
 
 
+def _has_zero_points(output: Output, ending: str) -> bool:
+    return any(name.endswith(ending) and not scheme.symmetric for name, scheme in output.declared.linears.items())
+
+
 def _float_head(*engines: str) -> Limit:
     return Limit(
         engines,
@@ -124,10 +128,7 @@ _SHARED_FLOAT_OR_LIKE_ROUTED = _SHARED_LIKE_ROUTED._replace(
 _SYMMETRIC_LATENTS = Limit(
     (SGLANG,),
     "it cannot decode a kv_b_proj with zero points in compressed-tensors",
-    lambda o: (
-        o.is_compressed_tensors
-        and any(name.endswith(".kv_b_proj") and not scheme.symmetric for name, scheme in o.declared.linears.items())
-    ),
+    lambda o: o.is_compressed_tensors and _has_zero_points(o, ".kv_b_proj"),
     remedy="keep kv_b_proj symmetric",
 )
 _INDEXER = FloatLinears(
@@ -212,6 +213,18 @@ FAMILIES = {
                 "it does not reorder all that Llama 4's packed q and k consist of",
             )
         ],
+        limits=[Limit((GPTQMODEL,), "it misreads rayquant's Llama 4", lambda o: True, silent=True)],
+    ),
+    "nemotron_h": Family(
+        limits=[
+            Limit(
+                (VLLM,),
+                "it cuts the zero points of a Mamba layer's in_proj wrongly over several GPUs",
+                lambda o: o.is_compressed_tensors and _has_zero_points(o, ".mixer.in_proj"),
+                silent=True,
+                remedy="keep in_proj symmetric",
+            )
+        ]
     ),
     **dict.fromkeys(
         ["gemma4_text", "qwen3_omni_moe_text", "qwen3_vl_moe_text"],
