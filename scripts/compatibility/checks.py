@@ -62,8 +62,7 @@ class Scoring:
 
     def finding(self, case: Case, work: Path) -> Finding:
         own, *floors = self.trials(case, work)
-        # The libraries round the inputs of linears that keep their FP8 bytes, and the dense export does not.
-        floor = 2 * SLACK if case.settings.get("preset") == "keep-attention" else SLACK
+        floor = SLACK
         for trial in floors:
             if error := result_of(trial).get("error"):
                 return Finding("unknown", f"it cannot run the family's floats here: {error}")
@@ -148,6 +147,8 @@ class Check(NamedTuple):
         if isinstance(self.method, Loading):
             return has_experts(case.family) or not self.method.expert_parallel
         # The dense export, which the scores are compared with, rounds no activations.
+        if output.declared.fp8 and self.method.engine != VLLM:
+            return False
         return not (output.declared.kv_cache or output.uses(lambda scheme: scheme.activations))
 
 
