@@ -8,6 +8,8 @@ import rayquant
 from rayquant import RayquantError
 from rayquant.actors.failures import ActorLost, classified
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("error", "is_lost", "words"),
@@ -39,7 +41,6 @@ def test_an_actors_memory_is_near_what_plan_says_for_a_long_row(nodes, tmp_path)
     assert 0.65 < measured / rayquant.plan(source, **settings).actor_memory_bytes < 1.3
 
 
-@pytest.mark.slow
 def test_actors_run_trusted_code(quantize, remote_source):
     out = quantize(remote_source, trust_remote_code=True, method="awq", workers=2, samples=8)
     assert config_of(out)["model_type"] == "home"

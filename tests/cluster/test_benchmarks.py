@@ -9,7 +9,7 @@ import pytest
 from commands import environment_without_ray
 from paths import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 def run(script, *arguments):

@@ -11,6 +11,8 @@ import torch
 from commands import Command
 from outputs import config_of, digests
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):

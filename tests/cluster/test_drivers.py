@@ -34,13 +34,15 @@ Folder.create = fatal
 rayquant.quantize(source, out, calibration=rows, group_size=32, address=address, workers=1, threads=1)
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("moment", "name", "redone"),
     [
-        pytest.param("before", "layer-0001/manifest", [1], marks=pytest.mark.slow),
+        ("before", "layer-0001/manifest", [1]),
         ("during", "layer-0001/manifest", [1]),
-        pytest.param("after", "layer-0000/manifest", [1], marks=pytest.mark.slow),
+        ("after", "layer-0000/manifest", [1]),
         ("during", "model-0", []),
     ],
 )
@@ -110,7 +112,6 @@ def spilling(models, many_rows, tmp_path, **variables):
     return Command("quantize", models("phi3"), tmp_path / "spilled", *arguments, *store, **variables)
 
 
-@pytest.mark.slow
 def test_activations_that_exceed_the_store_spill(quantize, models, many_rows, tmp_path):
     command, spilled = spilling(models, many_rows, tmp_path), False
     while command.process.poll() is None:
@@ -121,7 +122,6 @@ def test_activations_that_exceed_the_store_spill(quantize, models, many_rows, tm
     assert digests(tmp_path / "spilled") == digests(quantize(models("phi3"), **settings))
 
 
-@pytest.mark.slow
 def test_a_full_spill_disk_is_named(models, many_rows, tmp_path):
     command = spilling(models, many_rows, tmp_path, RAY_local_fs_capacity_threshold="0.0001")
     assert command.finish() == 1
@@ -129,7 +129,6 @@ def test_a_full_spill_disk_is_named(models, many_rows, tmp_path):
     assert not list(tmp_path.rglob("manifest.json"))
 
 
-@pytest.mark.slow
 def test_rays_memory_monitor_is_reported_as_host_memory(models, tmp_path):
     limits = {"RAY_memory_usage_threshold": "0.01", "RAY_min_memory_free_bytes": "-1"}
     command = Command("quantize", models("mixtral"), tmp_path / "out", "--method", "rtn", **limits)
@@ -138,7 +137,6 @@ def test_rays_memory_monitor_is_reported_as_host_memory(models, tmp_path):
     assert not command.leftovers()
 
 
-@pytest.mark.slow
 def test_a_dead_head_ends_the_driver_and_a_new_cluster_resumes(quantize, rows_file, tmp_path):
     source = tiny.save_model("mixtral", tmp_path / "deep", num_hidden_layers=120)
     arguments = ("--calibration", rows_file, "--group-size", 32, "--threads", 1, "--workers", 1, "--max-check-error", 9)

@@ -24,6 +24,8 @@ STATISTICS = "rayquant.methods.statistics.Statistics.of"
 SWEEP = "rayquant.kernels.solver.columns.ColumnSolver.sweep"
 WRITE = "rayquant.tasks.parts.write_file"
 
+pytestmark = pytest.mark.slow
+
 
 def layers_done(job):
     return [event.layer for event in job.events if isinstance(event, LayerDone)]
@@ -71,14 +73,12 @@ def test_a_frozen_actor_is_replaced(job, faults):
     assert "did not answer for 5 s" in job.notices
 
 
-@pytest.mark.slow
 def test_a_task_that_hangs_in_a_live_actor_is_redone(job, faults):
     faults.at("routing", 0, inside=lambda run: lambda *_: time.sleep(600))
     job.finishes_unchanged(workers=2, task_timeout=10)
     assert "ran for over 10 s" in job.notices
 
 
-@pytest.mark.slow
 def test_a_task_that_always_kills_its_actor_is_given_up(job, faults):
     faults.at("solving experts 4-5", 1, inside=after_call(SWEEP, signalled()), times=3)
     with pytest.raises(
@@ -205,7 +205,6 @@ def test_storage_that_fails_briefly_is_tried_again(job, faults):
     job.finishes_unchanged()
 
 
-@pytest.mark.slow
 def test_storage_that_keeps_failing_stops_the_job_resumably(job, faults):
     outage = raising(OSError(errno.EIO, "the storage timed out"))
     faults.at("writing weights", 1, inside=after_call("secrets.token_hex", outage, range(2, 99)))

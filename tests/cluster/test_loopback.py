@@ -12,6 +12,8 @@ ISOLATED = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo u
 can_isolate = all(map(shutil.which, ("unshare", "ip", "strace"))) and not subprocess.call([*ISOLATED, "true"])
 pytestmark = pytest.mark.skipif(not can_isolate, reason="needs strace, ip and network namespaces")
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_socket_is_on_loopback(models, tmp_path):
     trace = ("strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-o", tmp_path / "trace")

@@ -15,6 +15,8 @@ from rayquant import RayquantError
 from rayquant.actors.ray_session import environment
 from rayquant.events import LayerDone, Stage, TaskDone
 
+pytestmark = pytest.mark.slow
+
 
 class Extra:
     """Nodes with one CPU each and a resource of their own, which keeps a job's actors on them."""
@@ -74,7 +76,6 @@ def test_a_node_is_lost_with_its_activations_and_another_joins(cold_job, faults,
     assert [event.layer for event in cold_job.events if isinstance(event, LayerDone)] == [0, 1]
 
 
-@pytest.mark.slow
 def test_a_job_waits_for_its_first_node_and_gives_up_after_its_last(cold_job, faults, extra):
     settings = {"dense_resource": extra.resource, "workers": 1}
     with pytest.raises(RayquantError, match="No node of the cluster has the resource"):
@@ -87,7 +88,6 @@ def test_a_job_waits_for_its_first_node_and_gives_up_after_its_last(cold_job, fa
     assert "Resuming with 1 of 2" in cold_job.notices
 
 
-@pytest.mark.slow
 def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(cold_job, faults, extra):
     frozen = []
 
@@ -116,7 +116,6 @@ def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(cold_job, faults,
     assert "did not answer" in cold_job.notices
 
 
-@pytest.mark.slow
 def test_a_node_with_another_version_is_named(cold_job, extra, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import rayquant.version\nrayquant.version.__version__ = '0.0.1'\n")
     extra.add()

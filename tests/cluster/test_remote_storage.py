@@ -15,6 +15,8 @@ from rayquant.actors.ray_session import environment
 from rayquant.events import LayerDone, TaskDone
 from rayquant.storage import Folder
 
+pytestmark = pytest.mark.slow
+
 
 def files_holding(text, *folders):
     files = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())

@@ -8,10 +8,8 @@ import torch
 from family_checks import Family
 from outputs import digests, report_of
 
-METHODS = ["rtn", "awq", "gptq", "refined", "tuned"]
-
-
-OWN_KERNELS = [
+CHOICES = [
+    *({"method": method} for method in ("rtn", "awq", "gptq", "tuned")),
     {"method": "paroquant", "krot": 2, "adapter_rank": 4},
     {"method": "qqq", "format": "compressed-tensors"},
 ]
@@ -20,8 +18,12 @@ OWN_KERNELS = [
 @pytest.mark.parametrize(
     ("family", "choice"),
     [
-        *((family, {"method": method}) for family in ("llama", "qwen2_moe") for method in METHODS),
-        *(("qwen2_moe", choice) for choice in OWN_KERNELS),
+        ("qwen2_moe", {"method": "refined"}),
+        *(pytest.param("qwen2_moe", choice, marks=pytest.mark.slow) for choice in CHOICES),
+        *(
+            pytest.param("llama", choice, marks=pytest.mark.exhaustive)
+            for choice in [{"method": "refined"}, *CHOICES[:4]]
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else value["method"],
 )
@@ -54,6 +56,7 @@ with loopback_environment() as home:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="one GPU cannot be two nodes")
 def test_5_bytes_do_not_depend_on_nodes(quantize, models, rows_file, tmp_path):
     source, out = models("qwen2_moe"), tmp_path / "nodes"
@@ -63,7 +66,8 @@ def test_5_bytes_do_not_depend_on_nodes(quantize, models, rows_file, tmp_path):
     assert {row["actor"] for row in report_of(out)} == {0, 1}
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", pytest.param("glm_moe_dsa", marks=pytest.mark.exhaustive)])
 def test_state_between_layers_survives_actors_and_a_resume(quantize, tmp_path, family):
     subject = Family.made(family, tmp_path, torch.bfloat16)
     settings = subject.settings | {"method": "gptq", "memory_budget": 0.0005}
@@ -78,6 +82,7 @@ def moe(tmp_path_factory):
     return Family.made("qwen3_moe", tmp_path_factory.mktemp("moe"), num_hidden_layers=2)
 
 
+@pytest.mark.slow
 def test_wider_routing_gives_the_same_bytes_on_more_actors(quantize, moe):
     settings = moe.settings | {"calibration_top_k": 4, "memory_budget": 0.001}
     one, two = (digests(quantize(moe.source, str(count), workers=count, **settings)) for count in (1, 2))

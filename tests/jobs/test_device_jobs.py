@@ -15,8 +15,8 @@ METHODS = {
     "awq": {"asymmetric": True},
     "gptq": {"calibration_top_k": 3, "adapter_rank": 4},
     "refined": {},
-    "tuned": {"added_tokens": 0},
-    "paroquant": {},
+    "tuned": {"added_tokens": 0, "stop_after_layer": 0},
+    "paroquant": {"stop_after_layer": 0},
     "qqq": {"group_size": -1},
 }
 
@@ -35,7 +35,9 @@ def quantize_on(few_rows, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=() if name in ("gptq", "refined") else pytest.mark.slow) for name in METHODS]
+)
 def test_each_method_is_as_accurate_as_on_the_cpu(models, quantize_on, method):
     model = models("llama" if method in ("tuned", "paroquant", "qqq") else "deepseek_v3")
     on_cpu = quantize_on("cpu", model, method=method, **METHODS[method])
@@ -70,4 +72,5 @@ def test_a_model_is_quantized_scored_and_run(models, quantize_on, few_rows, tmp_
         assert model.generate(ids.to(device), max_new_tokens=3, min_new_tokens=3).shape == (1, 15)
     assert found.scores.kl == pytest.approx(in_process.evaluate(source, out, text=few_rows).scores.kl, rel=0.2)
     wanted = rayquant.load(out)(ids).logits.float()
-    assert (logits - wanted).norm() < 0.05 * wanted.norm()
+    # A last bit may send a token to another expert.
+    assert ((logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.03

@@ -99,7 +99,7 @@ def test_sampling_goes_through_the_chat_template(models, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gpt_oss"])
 @torch.no_grad()
 def test_a_cache_that_grows_in_place_gives_the_whole_rows_logits(models, family):
-    model, ids = load_strictly(models(family)), torch.tensor(tiny.random_rows()[:2])[:, :12]
+    model, ids = load_strictly(models(family, torch.float32)), torch.tensor(tiny.random_rows()[:2])[:, :12]
     cache = model(ids[:, :3], use_cache=True).cache
     before, cache = list(cache.layers), with_room(cache, 9)
     assert cache.layers != before

@@ -106,7 +106,7 @@ def test_a_released_encoding_can_only_be_decoded(models, tmp_path):
     encoded, decoded = releases.release(models("gpt_oss"), tmp_path, releases.mxfp4_stacks, {"quant_method": "mxfp4"})
     rayquant.export(encoded, tmp_path / "dense", format="dense")
     assert same_weights(tmp_path / "dense", decoded)
-    with pytest.raises(RayquantError, match="only the dense format"):
+    with pytest.raises(RayquantError, match="which no integer format can take"):
         rayquant.export(encoded, tmp_path / "packed", format="compressed-tensors")
 
 

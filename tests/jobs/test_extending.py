@@ -8,6 +8,7 @@ import subprocess
 import sys
 from textwrap import dedent
 
+import pytest
 from paths import ROOT
 
 from rayquant.methods.recipe import CalibrationMode
@@ -29,6 +30,7 @@ def replace_once(file, old, new):
     file.write_text(text.replace(old, new, 1))
 
 
+@pytest.mark.slow
 def test_the_example_method_works_in_every_mode(models, rows_file, tmp_path):
     section = (ROOT / "docs/extending.md").read_text().partition("## A method")[2].partition("\n## ")[0]
     module, registration = map(dedent, re.findall(r"```python\n(.*?) *```", section, re.DOTALL))

@@ -41,6 +41,7 @@ def test_1_and_2_streaming_and_transforms_keep_the_logits(tmp_path, family, meth
     assert any(input_group.fold for layer in layers for input_group in layer.input_groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), matrix(METHODS))
 def test_3_every_token_and_tensor_is_accounted_for(tmp_path, family, method):
     layers = Family.made(family, tmp_path).check_accounts(method).planner.model_info.layers
@@ -63,9 +64,8 @@ assert "rayquant" not in sys.modules
 """
 
 
-@pytest.mark.parametrize(
-    "methods", [["awq"], pytest.param(["gptq", "refined"], marks=pytest.mark.exhaustive)], ids="-".join
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("methods", [["awq"], ["gptq", "refined"]], ids="-".join)
 def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tmp_path, methods):
     pytest.importorskip("compressed_tensors")
     cases = []
@@ -88,6 +88,7 @@ def test_4_transformers_loads_what_we_meant_or_the_plan_says_that_it_will_not(tm
     assert not surprises
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [pytest.param(one, marks=() if one in UNUSUAL else pytest.mark.exhaustive) for one in LISTED]
 )
@@ -153,6 +154,7 @@ def _stacked(tensors):
         tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "change"),
     [

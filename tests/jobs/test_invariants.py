@@ -109,6 +109,7 @@ assert "rayquant" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_4_transformers_in_a_fresh_process_gives_the_logits_that_we_meant(quantize, models, tmp_path):
     pytest.importorskip("compressed_tensors")
     cases = [

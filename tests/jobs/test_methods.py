@@ -9,6 +9,7 @@ from rayquant.methods.rtn import round_to_nearest
 SCHEME = Scheme(4, 32, True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "gpt_oss"])
 def test_every_calibrated_method_beats_plain_rounding(quantize, models, family):
     source, ids = models(family), tiny.probe_ids()

@@ -16,6 +16,7 @@ from rayquant.models.hf.meta_model import MetaModel
 from rayquant.tasks.device_cache import DeviceCache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "olmo2"])
 def test_whole_lean_and_dropped_passes_give_the_same_bytes(models, rows_file, tmp_path, monkeypatch, family):
     add = DeviceCache.add

@@ -33,6 +33,7 @@ def test_plan_foretells_the_outputs_size(quantize, models, family, settings):
     assert sum(s.modules for s in forecast.shares if s.treatment != "float") == len(quantize.summary.report.records)
 
 
+@pytest.mark.slow
 def test_plan_reads_only_the_headers_of_a_671b_model_and_starts_no_ray(rows_file, tmp_path):
     random_model.write_model("deepseek-v3", tmp_path / "v3", None, None, fp8=True, hollow=True)
     recipe = ("--config", CONFIGS / "deepseek-v3.yaml", "--calibration", rows_file, "--no-pack")

@@ -37,6 +37,7 @@ def test_an_unfinished_output_does_not_look_like_a_model(quantize, models):
     assert "already holds" in quantize.notices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["awq", "gptq", "refined"])
 @pytest.mark.parametrize("save_every", [0, 600])
 def test_a_crash_resumes_from_saved_or_replayed_activations(quantize, models, method, save_every, tmp_path):

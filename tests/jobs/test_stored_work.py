@@ -40,19 +40,18 @@ def edit_json(file, change):
 
 
 def test_older_work_resumes_from_its_layer_and_its_activations(stored, stages):
-    def on_this_machine(plan):
-        """Activations that were saved on other hardware would be dropped."""
-        here = planner.plan(private_cluster(Settings(**in_process.ALONE))).execution
-        plan["execution"] = asdict(here) | {"compute_dtype": plan["execution"]["compute_dtype"]}
-
     unbroken = in_process.quantize(stored / "model", stored / "unbroken", calibration=stored / "rows.jsonl", samples=3)
-    planner = unbroken.planner
-    edit_json(stored / "work" / "plan.json", on_this_machine)
+    here = unbroken.planner.plan(private_cluster(Settings(**in_process.ALONE))).execution
+    plan_file = stored / "work" / "plan.json"
+    # One job has bfloat16 activations and the other float32, so one suits any processor. The other is replayed.
+    suits_processor = json.loads(plan_file.read_text())["execution"]["compute_dtype"] == here.compute_dtype
+    if suits_processor:
+        edit_json(plan_file, lambda plan: plan.update(execution=asdict(here)))
     stages.clear()
     assert status(stored / "out").committed_layers == 1
     summary = resume(stored).summary
-    assert Stage("restoring activations") in stages
-    assert {stage.layer for stage in stages} == {None, 1}
+    assert (Stage("restoring activations") in stages) == suits_processor
+    assert {stage.layer for stage in stages if stage.kind == "solving"} == {1}
     assert [record.module for record in summary.report.records] == [r.module for r in unbroken.summary.report.records]
     assert summary.finished
     assert summary.report.checks[-1].error < 3 * unbroken.summary.report.checks[-1].error

@@ -135,6 +135,7 @@ def kl_of(source, model):
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -55,7 +55,7 @@ def _named_scheme(checkpoint: Checkpoint, module: str, format_name: str) -> Sche
 def _check_weight_only_integers(checkpoint: Checkpoint) -> None:
     for key, weight in checkpoint.weights.items():
         if weight.encoding not in ("plain", "integers"):
-            raise RayquantError(f"{key} holds FP8 or FP4 values, which no integer format can take unchanged.")
+            raise RayquantError(f"{key} holds FP8 or FP4 values, which no integer format can take; dense does.")
     config = checkpoint.quantization or {}
     groups = config.get("config_groups", {}).values()
     if config.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):

@@ -18,6 +18,7 @@ from rayquant.models.forward.experts import ExpertCall, ExpertGroup, expert_sums
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 @pytest.mark.parametrize("check", ["compare", "solve", "compile"])
 def test_the_kernels(check, tmp_path):
