@@ -20,10 +20,8 @@ CHOICES = [
     [
         ("qwen2_moe", {"method": "refined"}),
         *(pytest.param("qwen2_moe", choice, marks=pytest.mark.slow) for choice in CHOICES),
-        *(
-            pytest.param("llama", choice, marks=pytest.mark.exhaustive)
-            for choice in [{"method": "refined"}, *CHOICES[:4]]
-        ),
+        pytest.param("llama", {"method": "refined"}, marks=pytest.mark.exhaustive),
+        *(pytest.param("llama", choice, marks=pytest.mark.exhaustive) for choice in CHOICES[:4]),
     ],
     ids=lambda value: value if isinstance(value, str) else value["method"],
 )

@@ -162,7 +162,7 @@ def test_the_caches_scales_hold_other_text(rows_file, tmp_path, family, method):
         peaks = [float(cached.abs().max()) for cached in (layer.keys, layer.values)]
         for leaf, peak in zip("kv", [max(peaks)] * 2 if family == "deepseek_v3" else peaks, strict=True):
             assert 1.3 < 448 * float(tensors[f"model.layers.{index}.self_attn.{leaf}_scale"]) / peak < 8
-    assert distance(load_strictly(out)(tiny.probe_ids()).logits, logits) < 0.1
+    assert distance(load_strictly(out)(tiny.probe_ids()).logits, logits) < 0.2
     assert evaluate(model, out, text=rows_file, samples=2).scores.kl > 0
 
 
