@@ -22,6 +22,7 @@ from rank_check import check_rank
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -71,6 +72,10 @@ def engine_config(folder: str, trial: dict):
 
 def run(trial: dict) -> dict:
     configs = {folder: engine_config(folder, trial) for folder in (trial["dense"], trial["checkpoint"])}
+    # The dense model must repeat Qwen3.5's gates on every rank if the quantized one does.
+    repeats_gates = QwenGatedDeltaNetAttention.maybe_disable_tp
+    quant_config = configs[trial["checkpoint"]].quant_config
+    QwenGatedDeltaNetAttention.maybe_disable_tp = lambda layer, _: repeats_gates(layer, quant_config)
     stand_in_gpu.join_alone(trial["rank"], trial["ranks"])
     stand_in_gpu.without_communicators(parallel_state.GroupCoordinator)
     with set_current_vllm_config(configs[trial["checkpoint"]]):
