@@ -90,7 +90,8 @@ class Case:
         return work / _file_name(self.family) / _file_name(self.recipe)
 
     def source(self, work: Path) -> Path:
-        is_wide = self.settings.get("scheme") in ("W4AFP8", "FP8_BLOCK")
+        keeps_fp8_heads = self.label == "MiniMax-M2: --preset keep-attention"
+        is_wide = keeps_fp8_heads or self.settings.get("scheme") in ("W4AFP8", "FP8_BLOCK")
         folder = work / _file_name(self.family) / ("wide-source" if is_wide else "source")
         return folder if (folder / "config.json").exists() else save_release(self.family, folder, is_wide)
 

@@ -45,7 +45,7 @@ FAULTS = [
     Fault("DeepSeek-V3.2: default", "sglang-load", r"wrong .*indexer"),
     Fault("GLM-5: default", "sglang-load", r"wrong .*indexer|fails "),
     Fault("Kimi K2.5: --preset keep-attention", "sglang-load", r"wrong .*self_attn"),
-    Fault("GLM-4.5: --preset experts-only", "sglang-load", r"wrong .*\d model\.layers\.1\.mlp\.experts"),
+    Fault("GLM-4.5: --preset experts-only", "sglang-load", r"wrong on rank \d, model\.layers\.1\.mlp\.experts"),
     Fault("GLM-4.5: --config glm-4-moe", "sglang-load-ep", r"fails .*no attribute 'weight'"),
     Fault("GLM-4.5: default", "sglang-load", r"wrong .*the draft"),
     Fault("DeepSeek-V3: --config deepseek-v3", "sglang-load", r"(wrong|fails) .*the draft"),

@@ -13,7 +13,8 @@ from rayquant.formats.engines.results import stored_results, verdict_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
 SHORT_STATUS = {"will not load": "no", "not checked": "?"}
-BUILT_IN = "built-in recipe"
+# These are tried on a few families each, so they get rows instead of columns.
+FOR_FEW_FAMILIES = ("--config", "--scheme", "--kv-cache", "export")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -30,19 +31,37 @@ def cell(engine: str, case: dict) -> str:
 
 def column_of(case: dict) -> str:
     recipe = case["recipe"]
-    if recipe.startswith("--config"):
-        return BUILT_IN
     return f"`{re.sub('^--(preset|format) (compressed-tensors-)?', '', recipe)}`" if recipe.startswith("--") else recipe
 
 
 def results_in(engine: str) -> str:
     cells: dict[str, dict[str, str]] = {}
     for case in stored_results()["cases"]:
-        cells.setdefault(column_of(case), {})[case["family"]] = cell(engine, case)
+        if not case["recipe"].startswith(FOR_FEW_FAMILIES):
+            cells.setdefault(column_of(case), {})[case["family"]] = cell(engine, case)
     columns = [name for name, own in cells.items() if set(own.values()) - {"no", "refused"}]
     families = dict.fromkeys(case["family"] for case in stored_results()["cases"])
     rows = ([family, *(cells[name].get(family, "") for name in columns)] for family in families)
     return table(["Family", *columns], rows)
+
+
+def cell_of_several(engine: str, cases: list[dict]) -> str:
+    statuses = {case["family"]: cell(engine, case) for case in cases}
+    distinct = set(statuses.values())
+    return distinct.pop() if len(distinct) == 1 else "; ".join(map(": ".join, statuses.items()))
+
+
+def schemes_and_recipes() -> str:
+    by_recipe: dict[str, list[dict]] = {}
+    for case in stored_results()["cases"]:
+        if case["recipe"].startswith(FOR_FEW_FAMILIES):
+            by_recipe.setdefault(case["recipe"], []).append(case)
+    engines = (VLLM, SGLANG)
+    rows = (
+        [f"`{recipe}`", ", ".join(case["family"] for case in cases), *(cell_of_several(one, cases) for one in engines)]
+        for recipe, cases in sorted(by_recipe.items())
+    )
+    return table(["Flags", "Tried on", *engines], rows)
 
 
 def results() -> str:
@@ -56,7 +75,7 @@ def results() -> str:
         f"### {engine}\n\n{titles.get(engine) or f'Version {versions[engine.lower()]}.'}\n\n{results_in(engine)}"
         for engine in ENGINES
     )
-    return "\n\n".join(sections)
+    return "\n\n".join([*sections, f"### Schemes and built-in recipes\n\n{schemes_and_recipes()}"])
 
 
 def limit_row(limit: Limit) -> list[str]:
