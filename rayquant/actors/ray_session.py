@@ -46,8 +46,8 @@ _QUIET = {
     # A failed task's error is also in each of its payloads, which nobody reads.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
-# Older releases have no token. For a newer one, tests/cluster/test_loopback.py has to show that it stays on loopback.
-_PRIVATE_VERSIONS = (2, 52), (2, 61)
+# For a newer release, tests/cluster/test_loopback.py has to show that it stays on loopback.
+_PRIVATE_VERSIONS = (2, 56), (2, 61)
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OWN_NODES = {
     # By default Ray's workers run at nice 15, where any other work on the machine starves them.

@@ -77,5 +77,5 @@ def test_only_abandoned_folders_of_ours_are_swept(tmp_path):
 def test_a_private_ray_of_an_untried_version_is_refused(monkeypatch, version):
     monkeypatch.setattr(ray_session.metadata, "version", lambda name: version)
     monkeypatch.setattr(ray_session, "_is_connected", lambda: False)
-    with pytest.raises(RayquantError, match=r"--address, or install 'ray>=2.52,<2.62'"):
+    with pytest.raises(RayquantError, match=r"--address, or install 'ray>=2.56,<2.62'"):
         ray_session.ray_session(ClusterSettings()).__enter__()
