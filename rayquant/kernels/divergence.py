@@ -14,14 +14,16 @@ def token_scores(slices: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Ten
 
     `slices` are the source's logits and ours, [tokens, words] each, in the order of the vocabulary.
     """
-    found, first = [], 0
+    found = []
+    first = 0
     for pair in slices:
         logits = torch.stack(pair).float()
         peaks, words = logits.max(-1)
         places = labels - first
         own = logits.gather(2, places.clamp(0, logits.shape[2] - 1).expand(2, -1)[..., None])[..., 0]
         own = own.where((places >= 0) & (places < logits.shape[2]), 0)
-        gaps, masses = logits[0] - logits[1], logits.sub_(peaks[..., None]).exp_()
+        gaps = logits[0] - logits[1]
+        masses = logits.sub_(peaks[..., None]).exp_()
         found.append((peaks, words + first, own, masses.sum(-1), gaps.mul_(masses[0]).sum(-1)))
         first += logits.shape[2]
     peaks, words, own, masses, gaps = map(torch.stack, zip(*found, strict=True))

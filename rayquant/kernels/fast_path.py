@@ -24,7 +24,8 @@ class Draws:
     """Inputs for a check. They are the same on every device, and leave torch's own generator alone."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._random = device, torch.Generator().manual_seed(0)
+        self.device = device
+        self._random = torch.Generator().manual_seed(0)
 
     def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randint(low, high, shape, generator=self._random, device="cpu").to(self.device, dtype)
@@ -41,7 +42,9 @@ class FastPath[Function: Callable[..., Any]]:
     """
 
     def __init__(self, plain: Function, fast: Function | str, trials: Callable[..., Iterable[tuple[Any, ...]]]) -> None:
-        self.plain, self.fast, self.trials = plain, fast, trials
+        self.plain = plain
+        self.fast = fast
+        self.trials = trials
         self._chosen: dict[Hashable, Function] = {}
 
     def on(self, device: torch.device, *variant: Hashable) -> Function:

@@ -58,7 +58,8 @@ def _trial_bounds(draws: Draws) -> Tensor:
 
 def _gram_trials(draws: Draws, dtype: torch.dtype) -> Iterator[tuple[Tensor, ...]]:
     """On small whole numbers, for which every sum is exact."""
-    inputs, gates = draws.integers(-1, 2, 40, 144, dtype=dtype), draws.integers(1, 3, 75, dtype=dtype)
+    inputs = draws.integers(-1, 2, 40, 144, dtype=dtype)
+    gates = draws.integers(1, 3, 75, dtype=dtype)
     yield inputs, draws.integers(0, 40, 75, dtype=torch.int64), gates, _trial_bounds(draws)
 
 

@@ -13,11 +13,13 @@ class SortedSlots:
     def __init__(self, experts: Tensor) -> None:
         self._experts, self.order = experts.sort(stable=True)
         present, counts = self._experts.unique_consecutive(return_counts=True)
-        self._present, self._starts = present.tolist(), [0, *accumulate(counts.tolist())]
+        self._present = present.tolist()
+        self._starts = [0, *accumulate(counts.tolist())]
 
     def span(self, first: int, count: int = 1) -> slice:
         """The part of `order` that belongs to `count` experts from the `first`."""
-        start, stop = bisect_left(self._present, first), bisect_left(self._present, first + count)
+        start = bisect_left(self._present, first)
+        stop = bisect_left(self._present, first + count)
         return slice(self._starts[start], self._starts[stop])
 
     def bounds(self, first: int, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """EoRA (Liu et al., 2024): the low-rank correction that takes the most off a rounded linear's output error.
 
-For the error D and the Gram matrix H, that is `U Uᵀ D`, where U holds the leading eigenvectors of `D H Dᵀ`. This form
+For the error D and the Hessian H, that is `U Uᵀ D`, where U holds the leading eigenvectors of `D H Dᵀ`. This form
 needs no root or inverse of H, so it also suits experts that saw few tokens.
 """
 
@@ -12,7 +12,8 @@ from rayquant.kernels.quantizers.quantized import LowRank
 from rayquant.kernels.solver.factor import damping_diagonal
 
 # Rounding errors have a flat spectrum, so the iteration carries spare directions.
-_SPARE_FACTOR, _ITERATIONS = 3, 6
+_SPARE_FACTOR = 3
+_ITERATIONS = 6
 # Without it the correction fits the calibration tokens, and gains less on others.
 _DAMPING = 0.3
 
@@ -33,7 +34,8 @@ def correction(error: Tensor, gram: Tensor, rank: int, dtype: torch.dtype) -> Lo
     up = (basis.double() @ leading).float()
     down = up.T @ error
     # Both halves get the same norm, so that neither falls below what float16 resolves.
-    balance, missing = down.norm(dim=1).sqrt().clamp(min=1e-15), rank - len(down)
+    balance = down.norm(dim=1).sqrt().clamp(min=1e-15)
+    missing = rank - len(down)
     return LowRank(
         pad(down / balance[:, None], (0, 0, 0, missing)).to(dtype), pad(up * balance, (0, missing)).to(dtype)
     )

@@ -20,7 +20,8 @@ from rayquant.methods.base import Problem, Solution, Tie
 from rayquant.methods.statistics import Statistics
 from rayquant.methods.subsample import spread_rows
 
-_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.22, 2.0
+_LEAST_SHRINKAGE = 0.22
+_MOST_SHRINKAGE = 2.0
 # The refit is a regression on noisy targets, so it is held back more than the rounding is.
 _RIDGE = 2.0
 _LEAST_SCALE_TOKENS = 16384
@@ -28,7 +29,9 @@ _SCALE_TOKENS_PER_COLUMN = 8
 _LONGEST_STRIDE = 15
 # A group's step follows its largest weight. This norm is a smooth stand-in for that.
 _RANGE_POWER = 8
-_SCALE_ROWS, _SCALE_ITERATIONS, _MAX_SCALE = 4096, 12, 32.0
+_SCALE_ROWS = 4096
+_SCALE_ITERATIONS = 12
+_MAX_SCALE = 32.0
 
 
 def scale_statistics(source_inputs: Tensor, all_tokens: int) -> Statistics:
@@ -56,7 +59,7 @@ def residual_statistics(
 
 
 def shrinkage(statistics: Statistics) -> Tensor:
-    """[B, 1]: how far to pull a Gram matrix toward its diagonal. The fewer tokens for each column, the further."""
+    """[B, 1]: how far to pull a Hessian toward its diagonal. The fewer tokens for each column, the further."""
     columns_per_token = statistics.hessian.shape[1] / statistics.tokens.clamp(min=1)[:, None]
     return (_LEAST_SHRINKAGE + columns_per_token).clamp(max=_MOST_SHRINKAGE)
 
@@ -75,29 +78,36 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     With scales s, a group's is `Σ_rows ‖w s‖_p² · Σ_columns d / s²`, where d is the cost of an error in a column once
     the other columns have made up for what they can. Rounding the activations adds `‖x / s‖_4² · ‖W s‖²`.
     """
-    scheme, power, weight = problem.scheme, _RANGE_POWER, spread_rows(problem.weight, _SCALE_ROWS)
-    costs, energy = _column_costs(problem.statistics), problem.statistics.hessian_diag
+    scheme = problem.scheme
+    power = _RANGE_POWER
+    weight = spread_rows(problem.weight, _SCALE_ROWS)
+    costs = _column_costs(problem.statistics)
+    energy = problem.statistics.hessian_diag
     grouped = problem.quantizer.grouped
     unit = costs.mean(-1, keepdim=True)
-    costs, energy = grouped(costs / unit), energy / unit
+    costs = grouped(costs / unit)
+    energy = energy / unit
     magnitudes = grouped(weight.abs()).transpose(1, 2)
     peaks = magnitudes.amax(-1, keepdim=True).clamp(min=1e-30)
     # Relative to each row's peak and floored, so that the powers stay within float32.
     powers = (magnitudes / peaks).clamp_(min=1e-3).pow_(power).contiguous()
     largest = peaks.amax((1, 2), keepdim=True)
-    sizes, scales = (peaks / largest).square().clamp(min=1e-12), torch.ones_like(costs)
+    sizes = (peaks / largest).square().clamp(min=1e-12)
+    scales = torch.ones_like(costs)
     # The ratio of the two grids' squared steps.
     token_share = (scheme.middle / INT8_LARGEST) ** 2
     column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.activations == "int8" else None
     for _ in range(_SCALE_ITERATIONS):
         norms = powers @ scales[..., None] ** power
-        ranges, scaled_costs = sizes * norms ** (2 / power), costs / scales**2
+        ranges = sizes * norms ** (2 / power)
+        scaled_costs = costs / scales**2
         # The parts of the error's derivative that fall and that rise with each scale.
         falling = (scaled_costs * ranges.sum(2)).flatten(1)
         rising = (((ranges / norms).mT @ powers)[:, :, 0] * scales**power * scaled_costs.sum(-1, True)).flatten(1)
         scales = scales.flatten(1)
         if column_sizes is not None:
-            tokens, columns = energy / scales**2, column_sizes * scales**2
+            tokens = energy / scales**2
+            columns = column_sizes * scales**2
             peak = tokens.norm(dim=-1, keepdim=True).clamp(min=1e-20)
             falling += tokens * (tokens / peak) * columns.sum(-1, keepdim=True)
             rising += peak * columns
@@ -108,7 +118,9 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
 
 def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | None = None) -> Solution:
     """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
-    quantizer, statistics, shares = problem.quantizer, problem.statistics, shrinkage(problem.statistics)
+    quantizer = problem.quantizer
+    statistics = problem.statistics
+    shares = shrinkage(problem.statistics)
     shares = shares if damping is None else shares.fill_(damping)
     energy = statistics.hessian_diag + damping_diagonal(statistics.hessian_diag, shares)
     weakest_first = _weakest_group_first(energy, quantizer)
@@ -143,7 +155,7 @@ def _missing_correlation(weight: Tensor, statistics: Statistics) -> Tensor:
 
 
 def _column_costs(statistics: Statistics) -> Tensor:
-    """[B, K]: the squared pivots of the Gram matrix."""
+    """[B, K]: the squared pivots of the Hessian."""
     order = statistics.hessian_diag.argsort(dim=-1, stable=True)
     pivots = factorise(statistics.hessian, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
     return torch.empty_like(pivots).scatter_(1, order, pivots)

@@ -23,10 +23,14 @@ def _weighted_rows(rows, gate, live, column, columns):  # type: ignore[no-untype
 def _gram(  # type: ignore[no-untyped-def]
     inputs, tokens, gates, bounds, grams, columns, COLUMNS: tl.constexpr, SLOTS: tl.constexpr
 ):
-    across, down, run = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    across = tl.program_id(0)
+    down = tl.program_id(1)
+    run = tl.program_id(2).to(tl.int64)
     if down <= across:
-        row, column = down * COLUMNS + tl.arange(0, COLUMNS), across * COLUMNS + tl.arange(0, COLUMNS)
-        first, end = tl.load(bounds + run), tl.load(bounds + run + 1)
+        row = down * COLUMNS + tl.arange(0, COLUMNS)
+        column = across * COLUMNS + tl.arange(0, COLUMNS)
+        first = tl.load(bounds + run)
+        end = tl.load(bounds + run + 1)
         total = tl.zeros([COLUMNS, COLUMNS], tl.float32)
         for start in range(first, end, SLOTS):
             slot = start + tl.arange(0, SLOTS)
@@ -35,14 +39,16 @@ def _gram(  # type: ignore[no-untyped-def]
             left = _weighted_rows(rows, gate, slot < end, row, columns)
             right = _weighted_rows(rows, gate, slot < end, column, columns)
             total = tl.dot(tl.trans(left), right, total, input_precision="ieee")
-        gram, mask = grams + run * columns * columns, (row < columns)[:, None] & (column < columns)[None, :]
+        gram = grams + run * columns * columns
+        mask = (row < columns)[:, None] & (column < columns)[None, :]
         tl.store(gram + row.to(tl.int64)[:, None] * columns + column[None, :], total, mask=mask)
         if down < across:
             tl.store(gram + column.to(tl.int64)[None, :] * columns + row[:, None], total, mask=mask)
 
 
 def gathered_grams(inputs: Tensor, tokens: Tensor, gates: Tensor, bounds: Tensor) -> Tensor:
-    runs, columns = len(bounds) - 1, inputs.shape[1]
+    runs = len(bounds) - 1
+    columns = inputs.shape[1]
     grams = inputs.new_empty(runs, columns, columns, dtype=torch.float32)
     tiles = triton.cdiv(columns, _TILE_COLUMNS)
     _gram[tiles, tiles, runs](

@@ -1,4 +1,4 @@
-"""Damping and factorising Gram matrices [B, K, K]."""
+"""Damping and factorising Hessians [B, K, K]."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Factor(NamedTuple):
 
 
 def damping_diagonal(energy: Tensor, damping: Tensor | float) -> Tensor:
-    """What to add to a Gram matrix whose diagonal is `energy` [B, K].
+    """What to add to a Hessian whose diagonal is `energy` [B, K].
 
     It grows with each channel's own energy. A share of the mean would be set by a few outlier channels, and would not
     cover the rounding of their bf16 products. The rest keeps channels that the calibration data left idle in play.
@@ -49,7 +49,8 @@ def factorise(gram: Tensor, damping: Tensor, order: Tensor | None = None) -> Fac
                 damped(gram[index, None], raised, None if order is None else order[index, None])
             )
             if not failed_again:
-                lower[index], fallbacks[index] = retried[0], f"more damping: {raised.item():.2g}"
+                lower[index] = retried[0]
+                fallbacks[index] = f"more damping: {raised.item():.2g}"
                 break
         else:
             lower[index] = torch.eye(gram.shape[-1], device=gram.device)

@@ -11,7 +11,8 @@ from rayquant.kernels.products import loose_dtype, of_slices
 from rayquant.kernels.tile_sizes import tile_sizes
 
 # Blocks grow with the matrix, since each reads all that is done so far.
-_BLOCK, _COLUMNS_PER_STEP = 64, 4096
+_BLOCK = 64
+_COLUMNS_PER_STEP = 4096
 
 
 def gains_by_blocks(device: torch.device) -> bool:
@@ -29,11 +30,13 @@ def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
             torch.linalg.cholesky_ex(matrix.mT, out=(matrix.mT, own_info))
     step = _BLOCK * (1 + matrices.shape[1] // _COLUMNS_PER_STEP)
     for start in range(0, matrices.shape[1], step) if in_blocks else ():
-        done, block = slice(start), slice(start, start + step)
+        done = slice(start)
+        block = slice(start, start + step)
         rows = matrices[:, block, start:] - of_slices(matrices[:, done, block].mT, matrices[:, done, start:])
         corner, failed = torch.linalg.cholesky_ex(rows[..., :step])
         matrices[:, block, start:] = _inverse(corner) @ rows
-        matrices[:, block, block], matrices[:, block, done] = corner.mT, 0
+        matrices[:, block, block] = corner.mT
+        matrices[:, block, done] = 0
         info |= failed
     return matrices.mT, (info != 0) | ~matrices.diagonal(dim1=1, dim2=2).isfinite().all(-1)
 
@@ -46,7 +49,9 @@ def divided(rows: Tensor, lower: Tensor, in_blocks: bool) -> Tensor:
         return whole
     dtype = loose_dtype(rows.device)
     step = tile_sizes(rows.device.type).triangular_columns
-    result, loose, factor = torch.empty_like(rows), torch.empty_like(rows, dtype=dtype), lower.to(dtype)
+    result = torch.empty_like(rows)
+    loose = torch.empty_like(rows, dtype=dtype)
+    factor = lower.to(dtype)
     blocks = [slice(start, start + step) for start in range(0, lower.shape[1], step)]
     inverses = [_inverse(lower[:, block, block]) for block in blocks]
     for block, inverse in zip(blocks, inverses, strict=True):
