@@ -18,7 +18,7 @@ CHOICES = [
 @pytest.mark.parametrize(
     ("family", "choice"),
     [
-        ("qwen2_moe", {"method": "refined"}),
+        pytest.param("qwen2_moe", {"method": "refined"}, marks=pytest.mark.slow),
         *(pytest.param("qwen2_moe", choice, marks=pytest.mark.slow) for choice in CHOICES),
         pytest.param("llama", {"method": "refined"}, marks=pytest.mark.exhaustive),
         *(pytest.param("llama", choice, marks=pytest.mark.exhaustive) for choice in CHOICES[:4]),

@@ -1,6 +1,7 @@
 """Running the command in a process of its own, and finding what it leaves behind."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -30,6 +31,8 @@ class Command:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A shell's background jobs hand it down ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def wait_for(self, text):

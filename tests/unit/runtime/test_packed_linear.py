@@ -64,10 +64,10 @@ def test_rows_of_a_dense_linear_and_ranges_that_do_not_exist():
 @pytest.mark.parametrize(
     ("qtype", "dtype", "columns", "kind"),
     [
-        # For this one, quanto compiles an extension.
+        # For these, quanto compiles an extension.
         pytest.param("qint2", torch.float32, 256, "WeightQBitsTensor", marks=pytest.mark.exhaustive),
-        ("qint4", torch.float32, 192, "WeightQBitsTensor"),
-        ("qint4", torch.float16, 100, "WeightQBitsTensor"),
+        pytest.param("qint4", torch.float32, 192, "WeightQBitsTensor", marks=pytest.mark.exhaustive),
+        pytest.param("qint4", torch.float16, 100, "WeightQBitsTensor", marks=pytest.mark.exhaustive),
         ("qint4", torch.bfloat16, 256, "TinyGemmWeightQBitsTensor"),
     ],
 )
