@@ -129,6 +129,7 @@ def test_a_full_spill_disk_is_named(models, many_rows, tmp_path):
     assert not list(tmp_path.rglob("manifest.json"))
 
 
+@pytest.mark.exhaustive
 def test_rays_memory_monitor_is_reported_as_host_memory(models, tmp_path):
     limits = {"RAY_memory_usage_threshold": "0.01", "RAY_min_memory_free_bytes": "-1"}
     command = Command("quantize", models("mixtral"), tmp_path / "out", "--method", "rtn", **limits)
@@ -137,6 +138,7 @@ def test_rays_memory_monitor_is_reported_as_host_memory(models, tmp_path):
     assert not command.leftovers()
 
 
+@pytest.mark.exhaustive
 def test_a_dead_head_ends_the_driver_and_a_new_cluster_resumes(quantize, rows_file, tmp_path):
     source = tiny.save_model("mixtral", tmp_path / "deep", num_hidden_layers=120)
     arguments = ("--calibration", rows_file, "--group-size", 32, "--threads", 1, "--workers", 1, "--max-check-error", 9)

@@ -64,6 +64,7 @@ def test_an_expert_gets_only_extra_tokens_that_are_not_its_own(all_experts, extr
     assert sample(chosen, 1, 9, 1, wider, all_experts) == [0, 0, 1, *extra]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["awq", "tuned"])
 def test_rows_that_are_copied_for_each_group_give_the_same_bytes(models, rows_file, tmp_path, monkeypatch, method):
     settings = {"method": method, "calibration": rows_file, "group_size": 32, "max_expert_tokens": 300}

@@ -35,6 +35,7 @@ def planned(subject, **settings):
     return rayquant.plan(subject.source, **subject.settings | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), matrix(["refined", "awq"]))
 def test_1_and_2_streaming_and_transforms_keep_the_logits(tmp_path, family, method):
     layers = Family.made(family, tmp_path).check_transforms(method)

@@ -108,6 +108,7 @@ def test_a_pilot_estimates_and_its_layers_are_kept(quantize, models, tmp_path):
         rayquant.status(models("llama"))
 
 
+@pytest.mark.slow
 def test_shards_are_written_behind_the_work(quantize, tmp_path):
     source, early = tiny.save_model("mixtral", tmp_path / "source", num_hidden_layers=8), []
 

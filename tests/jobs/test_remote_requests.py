@@ -87,6 +87,7 @@ def per_layer(command, requests):
     return requests / LAYERS
 
 
+@pytest.mark.slow
 def test_a_job_on_the_hub(hub, model, output, tmp_path):
     hub.add("lab/model", files_of(model))
     hub.quota = 12
@@ -98,6 +99,7 @@ def test_a_job_on_the_hub(hub, model, output, tmp_path):
     assert hub.most_open_downloads > 4
 
 
+@pytest.mark.slow
 def test_a_job_on_google_cloud_storage(model, output, tmp_path):
     with StorageProcess() as process:
         storage = process.Storage()
@@ -110,6 +112,7 @@ def test_a_job_on_google_cloud_storage(model, output, tmp_path):
     assert per_layer("quantize, gs://", counts.total()) < MOST_BUCKET_REQUESTS_PER_LAYER
 
 
+@pytest.mark.slow
 def test_a_job_on_s3(bucket, model, output, tmp_path, caplog):
     source = bucket.upload(model, "model")
     with caplog.at_level(logging.INFO, "werkzeug"):
@@ -119,6 +122,7 @@ def test_a_job_on_s3(bucket, model, output, tmp_path, caplog):
     assert 0 < per_layer("quantize, s3://", requests) < MOST_BUCKET_REQUESTS_PER_LAYER
 
 
+@pytest.mark.slow
 def test_an_export_from_the_hub(hub, output, tmp_path):
     hub.add("lab/output", files_of(output))
     for source, name in (("lab/output", "remote"), (output, "local")):

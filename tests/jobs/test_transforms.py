@@ -195,6 +195,7 @@ def test_an_adapter_lowers_the_error_and_goes_wherever_the_checkpoint_does(sourc
     assert digests(tmp_path / "same", "adapter_*") == digests(out, "adapter_*")
 
 
+@pytest.mark.slow
 def test_a_resumed_job_gives_the_same_rotations_and_adapter(sources, tmp_path):
     settings = {"method": "paroquant", "adapter_rank": 4, "krot": 1}
     whole = quantized(sources, "llama", tmp_path / "whole", **settings)
