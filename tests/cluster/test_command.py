@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):
     """Enough layers for a signal to arrive while work is under way."""
-    return tiny.save_model("mixtral", tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=12)
+    return tiny.save_model("mixtral", tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=40)
 
 
 def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, rows_file, tmp_path):

@@ -36,7 +36,12 @@ class Command:
         )
 
     def wait_for(self, text):
-        assert any(text in line for line in self.process.stderr), f"the command ended without saying {text!r}"
+        said = []
+        for line in self.process.stderr:
+            if text in line:
+                return
+            said.append(line)
+        raise AssertionError(f"the command ended without saying {text!r}: {''.join(said)}")
 
     def finish(self):
         self.stdout, self.stderr = self.process.communicate(timeout=240)
