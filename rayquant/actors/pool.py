@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Coroutine, Hashable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ from rayquant.settings import ClusterSettings
 from rayquant.storage.filesystems import Credentials
 from rayquant.tasks.task import Assignment, CallLedger, Reply, Role, Task
 
+_SIGNAL_SECONDS = 0.1
 _CLOSING_SECONDS = 5
 # Before each further attempt at a task. What kills two actors may have killed others, whose loss is not yet known.
 _RETRY_PAUSE_SECONDS = (0, 5)
@@ -73,8 +75,12 @@ class Pool:
 
     def wait[Result](self, job: Coroutine[Any, Any, Result]) -> Result:
         """Run `job` to its end, or until the cluster fails."""
+        running = asyncio.run_coroutine_threadsafe(self._supervised(job), self._loop)
         try:
-            return asyncio.run_coroutine_threadsafe(self._supervised(job), self._loop).result()
+            # A signal that another thread takes ends no wait here, and Python acts on it only between two.
+            while not futures.wait([running], _SIGNAL_SECONDS).done:
+                pass
+            return running.result()
         except KeyboardInterrupt:
             # So that nothing is written while the caller unwinds.
             asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -10,6 +11,9 @@ import tiny
 import torch
 from commands import Command
 from outputs import config_of, digests
+
+import rayquant
+from rayquant import LayerDone
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +24,6 @@ def deep_model(tmp_path_factory):
     return tiny.save_model("mixtral", tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=12)
 
 
-@pytest.mark.xfail(reason="a signalled job may go on to commit its remaining layers before it stops", run=False)
 def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, rows_file, tmp_path):
     wanted = digests(quantize(deep_model, "unbroken", method="gptq"))
     out = tmp_path / "out"
@@ -51,6 +54,20 @@ def test_signals_leave_nothing_running_and_change_no_byte(quantize, deep_model, 
     assert digests(out) == wanted
     assert not command.leftovers()
     assert digests(quantize(deep_model, "on the tests' own Ray", method="gptq")) == wanted
+
+
+def test_a_signal_that_another_thread_takes_stops_the_job(quantize, deep_model, tmp_path):
+    def signal_own_thread(event):
+        if isinstance(event, LayerDone) and event.layer == 0:
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            quantize(deep_model, method="gptq", on_event=signal_own_thread)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert rayquant.status(tmp_path / "out").committed_layers < 12
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests' own actors hold the cluster's GPU")
