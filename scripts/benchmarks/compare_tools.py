@@ -19,6 +19,7 @@ import psutil
 from tables import publish, table
 
 import rayquant
+from rayquant.kernels.backend import open_backend
 from rayquant.pipeline.output.report import read_report
 from rayquant.storage import Folder
 
@@ -28,12 +29,16 @@ SAMPLE_SECONDS = 3.0
 
 def command_for(tool: str, method: str, out: Path, args: argparse.Namespace) -> list[str]:
     flags = [args.model, str(out), "--calibration", str(args.rows), "--method", method]
-    flags += ["--bits", str(args.bits), "--group-size", str(args.group_size)]
+    integers = ["--bits", str(args.bits), "--group-size", str(args.group_size)]
+    flags += ["--scheme", args.scheme] if args.scheme else integers
     if args.asymmetric:
         flags.append("--asymmetric")
     if tool == "rayquant":
         samples = len(args.rows.read_text().splitlines())
         return [sys.executable, "-m", "rayquant", "quantize", *flags, "--samples", str(samples)]
+    # Where the processor would emulate bfloat16, rayquant computes in float32, so the peer may too.
+    if not open_backend("cpu").has_native_bf16:
+        flags += ["--dtype", "float32"]
     pythons = dict(pair.split("=", 1) for pair in args.python)
     return [pythons.get(tool, sys.executable), str(Path(__file__).with_name("run_peer.py")), tool, *flags]
 
@@ -74,6 +79,7 @@ def main() -> None:
     parser.add_argument("--python", action="append", default=[], metavar="TOOL=PATH", help="where a tool is installed")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--scheme", help="in place of the bits and the group size")
     parser.add_argument("--asymmetric", action="store_true")
     parser.add_argument("--text", type=Path, action="append", default=[], help="add a column with the KL on this file")
     parser.add_argument("--keep", type=Path, help="leave the checkpoints and logs in this folder")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+BEST_NVFP4_OBSERVER = "nvfp4_expanded_imatrix"
+
 
 def run_llmcompressor(args: argparse.Namespace, rows: list[dict]) -> None:
     if not torch.cuda.is_available():
@@ -14,21 +16,27 @@ def run_llmcompressor(args: argparse.Namespace, rows: list[dict]) -> None:
     import datasets
     import llmcompressor
     import transformers
+    from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor.modifiers import gptq, quantization
     from llmcompressor.modifiers.transform import awq
 
     steps = args.method.split("+")
-    scheme = {
+    weights = {
         "num_bits": args.bits,
         "group_size": args.group_size,
         "strategy": "group",
         "symmetric": not args.asymmetric,
     }
+    scheme = {"targets": ["Linear"], "weights": weights}
+    if args.scheme:
+        scheme = preset_name_to_scheme(args.scheme, ["Linear"])
+        if args.scheme.startswith("NVFP4"):
+            scheme.weights.observer = BEST_NVFP4_OBSERVER
     last = (gptq.GPTQModifier if "gptq" in steps else quantization.QuantizationModifier)(
-        config_groups={"linears": {"targets": ["Linear"], "weights": scheme}},
+        config_groups={"linears": scheme},
         ignore=["lm_head", r"re:.*\.gate$", "re:.*router.*"],
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     llmcompressor.oneshot(
         model=model,
         processor=transformers.AutoTokenizer.from_pretrained(args.model),
@@ -86,6 +94,8 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--asymmetric", action="store_true")
+    parser.add_argument("--scheme", help="llm-compressor only: one of its presets, in place of integers")
+    parser.add_argument("--dtype", default="auto", help="llm-compressor only: what it computes in")
     parser.add_argument("--layers", type=int, help="GPTQModel only: leave all later layers float")
     parser.add_argument("--adapter-rank", type=int, help="GPTQModel only: also write an EoRA adapter")
     args = parser.parse_args()
