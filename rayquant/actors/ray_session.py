@@ -52,7 +52,7 @@ _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OWN_NODES = {
     # By default Ray's workers run at nice 15, where any other work on the machine starves them.
     "RAY_worker_niceness": "0",
-    "RAY_local_fs_capacity_threshold": os.environ.get("RAY_local_fs_capacity_threshold", str(SPILL_DISK_LIMIT)),  # noqa: SIM112
+    "RAY_local_fs_capacity_threshold": str(SPILL_DISK_LIMIT),
     # So that setting a process's title leaves its environment readable, for the watchdog.
     "SPT_NOENV": "1",
 }

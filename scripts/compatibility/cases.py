@@ -46,6 +46,8 @@ _CACHE_FAMILIES = (*_SCHEME_FAMILIES, "Kimi K2")
 class Variant(NamedTuple):
     settings: dict
     suits: Callable[[str], bool] = lambda family: True
+    export: dict | None = None
+    """The settings of an export, which is then what the engines get."""
 
 
 VARIANTS = {
@@ -62,11 +64,14 @@ VARIANTS = {
     "--format compressed-tensors-fp8": Variant({"format": "compressed-tensors-fp8", "group_size": -1}),
     **{f"--scheme {name}": Variant({"scheme": name}, _SCHEME_FAMILIES.__contains__) for name in _SCHEMES},
     "--kv-cache fp8": Variant({"kv_cache": "fp8"}, _CACHE_FAMILIES.__contains__),
-    "export --format modelopt": Variant({"scheme": "NVFP4"}, _SCHEME_FAMILIES.__contains__),
+    "export --format modelopt": Variant({"scheme": "NVFP4"}, _SCHEME_FAMILIES.__contains__, {"format": "modelopt"}),
+    # SGLang alone reads MLA's scales for the cache, and only in this layout.
     "--kv-cache fp8, export --format modelopt": Variant(
-        {"scheme": "NVFP4", "kv_cache": "fp8", "engine": "rayquant"}, _CACHE_FAMILIES.__contains__
+        {"scheme": "NVFP4", "kv_cache": "fp8", "engine": "rayquant"},
+        _CACHE_FAMILIES.__contains__,
+        {"format": "modelopt", "engine": ["sglang"]},
     ),
-    "export --format w4afp8": Variant({"scheme": "W4AFP8"}, "Kimi K2".__eq__),
+    "export --format w4afp8": Variant({"scheme": "W4AFP8"}, "Kimi K2".__eq__, {"format": "w4afp8"}),
 }
 
 
@@ -81,6 +86,7 @@ class Case:
     family: str
     recipe: str
     settings: dict
+    export: dict | None = None
 
     @property
     def label(self) -> str:
@@ -109,25 +115,20 @@ class Case:
         """Writes `out` and its export `dense`. An earlier run's are kept, with their results, if the plan is alike."""
         planned = self.plan(work)
         folder = self.folder(work)
-        solved = folder / ("solved" if self._export_format else "out")
-        # What is left to no engine is exported for SGLang, the only one that reads MLA's scales for the cache.
-        engines = ["sglang"] if "engine" in self.settings else []
+        solved = folder / ("solved" if self.export else "out")
         mark = folder / f"made-{planned.digest}"
         if not mark.exists():
             shutil.rmtree(folder, ignore_errors=True)
             quantize_locally(self.source(work), solved, **self._all_settings)
-            if self._export_format:
-                rayquant.export(solved, folder / "out", format=self._export_format, engine=engines)
+            if self.export:
+                rayquant.export(solved, folder / "out", **self.export)
             rayquant.export(folder / "out", folder / "dense", format="dense")
             mark.touch()
-        if not self._export_format:
+        if not self.export:
             return planned
-        repacking = Repacking(ModelInfo.of(Source.open(solved, download=False)), self._export_format, engines)
+        model_info = ModelInfo.of(Source.open(solved, download=False))
+        repacking = Repacking(model_info, self.export["format"], self.export.get("engine", ()))
         return planned._replace(output=repacking.output_spec.for_engines)
-
-    @property
-    def _export_format(self) -> str:
-        return self.recipe.partition("export --format ")[2]
 
     @property
     def _all_settings(self) -> dict:
@@ -139,7 +140,7 @@ def all_cases() -> Iterator[Case]:
     for family in CONFIGS:
         for recipe, variant in VARIANTS.items():
             if variant.suits(family):
-                yield Case(family, recipe, variant.settings)
+                yield Case(family, recipe, variant.settings, variant.export)
         for name, families in BUILT_IN_RECIPES.items():
             if family in families:
                 settings = {key: value for key, value in recipe_values(name).items() if key in _FORMAT_KEYS}

@@ -43,15 +43,17 @@ def make_cases(cases: list[Case], work: Path) -> tuple[list[tuple[Case, Planned]
     return made, refused
 
 
-def is_broken(name: str, finding: Finding, output: Output) -> bool:
-    """Whether the engine is wrong in silence, or fails where rayquant knows of no reason."""
+def is_broken(name: str, finding: Finding, output: Output, stored: str | None) -> bool:
+    """Whether the engine does worse than is `stored`, is wrong in silence, or fails for no known reason."""
+    if stored == "right":
+        return finding.outcome != "right"
     engine = CHECKS[name].method.engine
     if finding.outcome == "wrong":
         is_warned_of = any(limit.silent for limit in obstacles(output)[engine])
         return not is_warned_of or is_made_to_fail(engine, output)
     if finding.outcome != "fails":
         return False
-    if obstacles(output)[engine]:
+    if stored == "fails" or obstacles(output)[engine]:
         return False
     if name == "vllm-serve":
         # A CPU lacks kernels that a GPU has for the other formats, so vllm-load decides on those.
@@ -77,11 +79,7 @@ def judge(case: Case, planned: Planned, names: list[str], work: Path) -> tuple[d
         finding = CHECKS[name].method.finding(case, work)
         outcomes[name] = finding.outcome
         word = "unknown" if finding.outcome == "unknown" else "ok"
-        stored = stored_outcome(case, name)
-        # A failure that is stored is one that plan tells of.
-        is_known_failure = finding.outcome == stored == "fails"
-        is_worse = stored == "right" and finding.outcome != "right"
-        if is_worse or (is_broken(name, finding, output) and not is_known_failure):
+        if is_broken(name, finding, output, stored_outcome(case, name)):
             word = "BROKEN"
             broken += 1
         elif finding.outcome == "right" and obstacles(output)[CHECKS[name].method.engine]:

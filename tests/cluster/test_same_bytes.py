@@ -8,20 +8,19 @@ import torch
 from family_checks import Family
 from outputs import digests, report_of
 
-CHOICES = [
-    *({"method": method} for method in ("rtn", "awq", "gptq", "tuned")),
+METHODS = [{"method": method} for method in ("rtn", "awq", "gptq", "refined", "tuned")]
+OWN_KERNELS = [
     {"method": "paroquant", "krot": 2, "adapter_rank": 4},
     {"method": "qqq", "format": "compressed-tensors"},
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "choice"),
     [
-        pytest.param("qwen2_moe", {"method": "refined"}, marks=pytest.mark.slow),
-        *(pytest.param("qwen2_moe", choice, marks=pytest.mark.slow) for choice in CHOICES),
-        pytest.param("llama", {"method": "refined"}, marks=pytest.mark.exhaustive),
-        *(pytest.param("llama", choice, marks=pytest.mark.exhaustive) for choice in CHOICES[:4]),
+        *(("qwen2_moe", choice) for choice in (*METHODS, *OWN_KERNELS)),
+        *(pytest.param("llama", choice, marks=pytest.mark.exhaustive) for choice in METHODS),
     ],
     ids=lambda value: value if isinstance(value, str) else value["method"],
 )

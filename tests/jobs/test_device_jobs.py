@@ -4,7 +4,7 @@ import in_process
 import pytest
 import tiny
 import torch
-from outputs import digests
+from outputs import digests, token_distances
 
 import rayquant
 from rayquant.testing.machine import BYTES_TO_DEVICE
@@ -72,5 +72,5 @@ def test_a_model_is_quantized_scored_and_run(models, quantize_on, few_rows, tmp_
         assert model.generate(ids.to(device), max_new_tokens=3, min_new_tokens=3).shape == (1, 15)
     assert found.scores.kl == pytest.approx(in_process.evaluate(source, out, text=few_rows).scores.kl, rel=0.2)
     wanted = rayquant.load(out)(ids).logits.float()
-    # A last bit may send a token to another expert.
-    assert ((logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.03
+    # A last bit may send one token to another expert.
+    assert (token_distances(logits, wanted) > 0.03).sum() <= 1

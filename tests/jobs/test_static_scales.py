@@ -1,6 +1,7 @@
 """Scales that linears share, those that are calibrated for activations, and sources that keep their bytes."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,16 @@ import releases
 import tiny
 import torch
 from in_process import evaluate, quantize
-from outputs import config_of, digests, distance, float_model, linear_tensors, load_strictly, tensors_of
+from outputs import (
+    config_of,
+    digests,
+    distance,
+    float_model,
+    linear_tensors,
+    load_strictly,
+    tensors_of,
+    token_distances,
+)
 from scheme_reader import declared_schemes, decoded_weights, quantized_linears
 from transformers import DynamicCache
 
@@ -93,8 +103,13 @@ def test_nvfp4s_global_scales_are_shared_and_hold_other_text(moe, rows_file, tmp
 
     peaks = input_peaks(rayquant.load(out, device="cpu"), tiny.probe_ids())
     assert len(peaks) == len(linears)
+    # The experts share each scale, so it is judged by the one with the largest inputs.
+    headrooms = {}
     for linear, peak in peaks.items():
-        assert 1.2 < NVFP4_RANGE / float(linear.input_rounding.global_scale) / peak < 2000, linear.name
+        sharing = re.sub(r"(?<=experts\.packed\.)\d+", "*", linear.name)
+        headrooms.setdefault(sharing, []).append(NVFP4_RANGE / float(linear.input_rounding.global_scale) / peak)
+    for sharing, each in headrooms.items():
+        assert 1.2 < min(each) < 500, sharing
 
 
 def test_tiles_of_one_linear_share_their_scales(rows_file, tmp_path, monkeypatch):
@@ -112,6 +127,7 @@ def test_tiles_of_one_linear_share_their_scales(rows_file, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("method", ["gptq", "refined"])
 def test_idle_experts_get_input_scales_that_hold_their_tokens(moe, tmp_path, method):
+    # The fewest that still tell a range: one token alone leaves an expert 10% short.
     rows = tiny.save_rows(tmp_path / "rows.jsonl", [[5, 6, 5, 6]])
     done = quantize(moe, tmp_path / "out", scheme="NVFP4", method=method, calibration=rows)
     assert any(record.tokens == 0 for record in done.summary.report.records)
@@ -162,7 +178,8 @@ def test_the_caches_scales_hold_other_text(rows_file, tmp_path, family, method):
         peaks = [float(cached.abs().max()) for cached in (layer.keys, layer.values)]
         for leaf, peak in zip("kv", [max(peaks)] * 2 if family == "deepseek_v3" else peaks, strict=True):
             assert 1.3 < 448 * float(tensors[f"model.layers.{index}.self_attn.{leaf}_scale"]) / peak < 8
-    assert distance(load_strictly(out)(tiny.probe_ids()).logits, logits) < 0.2
+    # transformers rounds the cache, which may send a token to another expert.
+    assert token_distances(load_strictly(out)(tiny.probe_ids()).logits, logits).quantile(0.9) < 0.1
     assert evaluate(model, out, text=rows_file, samples=2).scores.kl > 0
 
 

@@ -195,5 +195,9 @@ def load_strictly(folder, unused=(), **options):
     return model
 
 
+def token_distances(found, wanted):
+    return (found.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)
+
+
 def distance(found, wanted):
     return float((found.float() - wanted.float()).norm() / wanted.float().norm())
