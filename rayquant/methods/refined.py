@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from rayquant.kernels.products import loose_dtype
 from rayquant.kernels.quantizers.base import Quantizer
 from rayquant.kernels.quantizers.elements import INT8_LARGEST
+from rayquant.kernels.quantizers.scheme import Scheme
 from rayquant.kernels.quantizers.search import search_weighted_grids
 from rayquant.kernels.solver.columns import ColumnSolver
 from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal, factorise
@@ -76,7 +77,8 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     """A scale for every channel, from the fixed point of the expected error.
 
     With scales s, a group's is `Σ_rows ‖w s‖_p² · Σ_columns d / s²`, where d is the cost of an error in a column once
-    the other columns have made up for what they can. Rounding the activations adds `‖x / s‖_4² · ‖W s‖²`.
+    the other columns have made up for what they can. Rounding the inputs adds `‖x / s‖_4² · ‖W s‖²` for
+    each group of them.
     """
     scheme = problem.scheme
     power = _RANGE_POWER
@@ -94,9 +96,9 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     largest = peaks.amax((1, 2), keepdim=True)
     sizes = (peaks / largest).square().clamp(min=1e-12)
     scales = torch.ones_like(costs)
-    # The ratio of the two grids' squared steps.
-    token_share = (scheme.middle / INT8_LARGEST) ** 2
-    column_sizes = token_share * (weight / largest[:, 0]).square_().sum(1) if scheme.activations == "int8" else None
+    input_share = _input_error_share(scheme)
+    column_sizes = input_share * (weight / largest[:, 0]).square_().sum(1) if input_share else None
+    input_group_width = scheme.group_size if scheme.activations != "int8" else energy.shape[-1]
     for _ in range(_SCALE_ITERATIONS):
         norms = powers @ scales[..., None] ** power
         ranges = sizes * norms ** (2 / power)
@@ -106,11 +108,11 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
         rising = (((ranges / norms).mT @ powers)[:, :, 0] * scales**power * scaled_costs.sum(-1, True)).flatten(1)
         scales = scales.flatten(1)
         if column_sizes is not None:
-            tokens = energy / scales**2
-            columns = column_sizes * scales**2
+            tokens = (energy / scales**2).unflatten(-1, (-1, input_group_width))
+            columns = (column_sizes * scales**2).view_as(tokens)
             peak = tokens.norm(dim=-1, keepdim=True).clamp(min=1e-20)
-            falling += tokens * (tokens / peak) * columns.sum(-1, keepdim=True)
-            rising += peak * columns
+            falling += (tokens * (tokens / peak) * columns.sum(-1, keepdim=True)).flatten(1)
+            rising += (peak * columns).flatten(1)
         balanced = scales * (tie(falling) / tie(rising)) ** (1 / (power + 2))
         scales = grouped(balanced.clamp(1 / _MAX_SCALE, _MAX_SCALE))
     return scales.flatten(1)
@@ -142,6 +144,13 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | No
     for _ in range(sweeps):
         solver.sweep(feedback, revisit=True)
     return Solution(solver.result(), fallbacks)
+
+
+def _input_error_share(scheme: Scheme) -> float:
+    """The ratio of the squared steps of the inputs' grid and the weights'. FP8's error depends on no channel scale."""
+    if scheme.activations == "int8":
+        return (scheme.middle / INT8_LARGEST) ** 2
+    return 1.0 if scheme.activations in ("nvfp4", "mxfp4") else 0.0
 
 
 def _missing_correlation(weight: Tensor, statistics: Statistics) -> Tensor:

@@ -123,9 +123,11 @@ def test_activations_that_exceed_the_store_spill(quantize, models, many_rows, tm
 
 
 def test_a_full_spill_disk_is_named(models, many_rows, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from rayquant.actors import ray_session\nray_session._OWN_NODES['RAY_local_fs_capacity_threshold'] = '0.0001'\n"
+    lower_limit = (
+        "from rayquant.actors.ray_session import _OWN_NODES\n"
+        "_OWN_NODES.update(RAY_local_fs_capacity_threshold='0.0001')"
     )
+    (tmp_path / "sitecustomize.py").write_text(lower_limit)
     command = spilling(models, many_rows, tmp_path, PYTHONPATH=str(tmp_path))
     assert command.finish() == 1
     assert f"there is no room in {tmp_path / 'spill'}" in command.stderr

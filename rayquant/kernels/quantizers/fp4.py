@@ -14,6 +14,8 @@ MXFP4_REACH = 14 / 3
 """The nearest power of two to a group's largest magnitude over this takes that magnitude to between 3.5 and 7."""
 # Room above the largest min-max scale, for the search and for what a refit or error feedback adds.
 _HEADROOM = 1.75
+# In equal ratios, as E4M3's values are, and close enough to meet each of those. A wider range gains nothing.
+_NVFP4_SOLVER_FACTORS = tuple(0.8 * 2.25 ** (step / 11) for step in range(12))
 
 
 class Nvfp4Quantizer(Quantizer):
@@ -28,6 +30,9 @@ class Nvfp4Quantizer(Quantizer):
     factors = (0.88, 0.96, 1.04, 1.13, 1.24, 1.36, 1.48, 1.6)
     shares_outer_scales = True
     has_fine_scales = False
+
+    def solver_factors(self, count: int) -> tuple[float, ...]:
+        return _NVFP4_SOLVER_FACTORS
 
     def outer_scales(self, linears: Iterable[Tensor]) -> list[Tensor]:
         shapes = []
