@@ -85,3 +85,14 @@ def test_the_cards_python_runs_for_gptqmodels_formats(tmp_path, settings):
     ]
     run_trials(python, "command_lines", trials, tmp_path)
     assert [result_of(trial) for trial in trials] == [{"has_model": True}] * 2
+
+
+@pytest.mark.parametrize(("family", "linears"), [("Llama", 14), ("Qwen3-MoE", 56)])
+def test_modelopt_decodes_its_layout_to_our_weights(tmp_path, family, linears):
+    python = python_with("nvidia-modelopt")
+    case = Case(family, "modelopt", {"scheme": "NVFP4"}, export={"format": "modelopt"})
+    case.make(tmp_path)
+    folders = {"checkpoint": "out", "dense": "dense", "result": "decoded.json"}
+    trial = {key: str(case.folder(tmp_path) / name) for key, name in folders.items()}
+    run_trials(python, "modelopt_decoder", [trial], tmp_path)
+    assert list(result_of(trial).values()) == [True] * linears
