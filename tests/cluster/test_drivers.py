@@ -40,9 +40,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "name", "redone"),
     [
-        ("before", "layer-0001/manifest", [1]),
+        pytest.param("before", "layer-0001/manifest", [1], marks=pytest.mark.exhaustive),
         ("during", "layer-0001/manifest", [1]),
-        ("after", "layer-0000/manifest", [1]),
+        pytest.param("after", "layer-0000/manifest", [1], marks=pytest.mark.exhaustive),
         ("during", "model-0", []),
     ],
 )
@@ -112,6 +112,7 @@ def spilling(models, many_rows, tmp_path, **variables):
     return Command("quantize", models("phi3"), tmp_path / "spilled", *arguments, *store, **variables)
 
 
+@pytest.mark.exhaustive
 def test_activations_that_exceed_the_store_spill(quantize, models, many_rows, tmp_path):
     command, spilled = spilling(models, many_rows, tmp_path), False
     while command.process.poll() is None:

@@ -76,6 +76,7 @@ def test_a_node_is_lost_with_its_activations_and_another_joins(cold_job, faults,
     assert [event.layer for event in cold_job.events if isinstance(event, LayerDone)] == [0, 1]
 
 
+@pytest.mark.exhaustive
 def test_a_job_waits_for_its_first_node_and_gives_up_after_its_last(cold_job, faults, extra):
     settings = {"dense_resource": extra.resource, "workers": 1}
     with pytest.raises(RayquantError, match="No node of the cluster has the resource"):

@@ -8,7 +8,8 @@ import torch
 from family_checks import Family
 from outputs import digests, report_of
 
-METHODS = [{"method": method} for method in ("rtn", "awq", "gptq", "refined", "tuned")]
+ONE_FOR_EACH_SCHEDULE = [{"method": method} for method in ("awq", "gptq", "refined")]
+OTHER_METHODS = [{"method": method} for method in ("rtn", "tuned")]
 OWN_KERNELS = [
     {"method": "paroquant", "krot": 2, "adapter_rank": 4},
     {"method": "qqq", "format": "compressed-tensors"},
@@ -19,8 +20,12 @@ OWN_KERNELS = [
 @pytest.mark.parametrize(
     ("family", "choice"),
     [
-        *(("qwen2_moe", choice) for choice in (*METHODS, *OWN_KERNELS)),
-        *(pytest.param("llama", choice, marks=pytest.mark.exhaustive) for choice in METHODS),
+        *(("qwen2_moe", choice) for choice in ONE_FOR_EACH_SCHEDULE),
+        *(pytest.param("qwen2_moe", choice, marks=pytest.mark.exhaustive) for choice in OTHER_METHODS + OWN_KERNELS),
+        *(
+            pytest.param("llama", choice, marks=pytest.mark.exhaustive)
+            for choice in ONE_FOR_EACH_SCHEDULE + OTHER_METHODS
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else value["method"],
 )
