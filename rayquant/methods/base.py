@@ -56,7 +56,7 @@ class Method:
     """None for RTN."""
     channel_scales: Callable[[Problem, Tie], Tensor] | None = None
     """Chooses scales [B, K] for the columns, which are folded into the layer before anything is quantized."""
-    refit: Callable[[Tensor, Statistics], Tensor] | None = None
+    refit: Callable[[Tensor, Statistics, Scheme | None], Tensor] | None = None
     """Moves float weights [B, N, K] toward the source's outputs: routers for good, others before their solve."""
     hessian_copies: int = 3
     weight_copies: int = 7

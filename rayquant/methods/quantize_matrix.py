@@ -104,7 +104,7 @@ class MatrixSolver:
 
         `shared_scales` are these rows' outer scales, if those depend on rows that are not here.
         """
-        target = self.method.refit(weight, statistics) if self.method.refit and statistics else weight
+        target = self.method.refit(weight, statistics, self.scheme) if self.method.refit and statistics else weight
         solution = None
         if self.recipe.rounding:
             solution = self._solve(matrices, target, statistics, feeds_softmax, shared_scales)

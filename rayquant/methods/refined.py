@@ -22,6 +22,8 @@ from rayquant.methods.statistics import Statistics
 from rayquant.methods.subsample import spread_rows
 
 _LEAST_SHRINKAGE = 0.22
+# With so much noise to cancel, a solve leans on correlations that hold only in the calibration text.
+_LEAST_SHRINKAGE_FOR_FP4_INPUTS = 0.6
 _MOST_SHRINKAGE = 2.0
 # The refit is a regression on noisy targets, so it is held back more than the rounding is.
 _RIDGE = 2.0
@@ -59,15 +61,19 @@ def residual_statistics(
     return Statistics.of(inputs, error=linear(drift, source_weight).add_(residual_error))
 
 
-def shrinkage(statistics: Statistics) -> Tensor:
+def shrinkage(statistics: Statistics, scheme: Scheme | None = None) -> Tensor:
     """[B, 1]: how far to pull a Hessian toward its diagonal. The fewer tokens for each column, the further."""
     columns_per_token = statistics.hessian.shape[1] / statistics.tokens.clamp(min=1)[:, None]
-    return (_LEAST_SHRINKAGE + columns_per_token).clamp(max=_MOST_SHRINKAGE)
+    least = _LEAST_SHRINKAGE_FOR_FP4_INPUTS if scheme and scheme.has_fp4_activations else _LEAST_SHRINKAGE
+    return (least + columns_per_token).clamp(max=_MOST_SHRINKAGE)
 
 
-def refit(weight: Tensor, statistics: Statistics) -> Tensor:
-    """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are."""
-    factor = factorise(statistics.hessian, _RIDGE * shrinkage(statistics)).lower
+def refit(weight: Tensor, statistics: Statistics, scheme: Scheme | None = None) -> Tensor:
+    """Ridge regression of the source's outputs on our inputs, pulled toward the weights as they are.
+
+    `scheme` is None for weights that stay float.
+    """
+    factor = factorise(statistics.hessian, _RIDGE * shrinkage(statistics, scheme)).lower
     # In blocks, a GPU's solve runs on its tensor cores.
     in_blocks = not weight.is_cpu or gains_by_blocks(weight.device)
     return divided(_missing_correlation(weight, statistics), factor, in_blocks).add_(weight)
@@ -83,7 +89,7 @@ def channel_scales(problem: Problem, tie: Tie) -> Tensor:
     scheme = problem.scheme
     power = _RANGE_POWER
     weight = spread_rows(problem.weight, _SCALE_ROWS)
-    costs = _column_costs(problem.statistics)
+    costs = _column_costs(problem.statistics, scheme)
     energy = problem.statistics.hessian_diag
     grouped = problem.quantizer.grouped
     unit = costs.mean(-1, keepdim=True)
@@ -122,7 +128,7 @@ def solve(problem: Problem, grids: int = 8, sweeps: int = 1, damping: float | No
     """GPTQ that tries several `grids` for each group as it goes, then `sweeps` of coordinate descent."""
     quantizer = problem.quantizer
     statistics = problem.statistics
-    shares = shrinkage(problem.statistics)
+    shares = shrinkage(statistics, problem.scheme)
     shares = shares if damping is None else shares.fill_(damping)
     energy = statistics.hessian_diag + damping_diagonal(statistics.hessian_diag, shares)
     weakest_first = _weakest_group_first(energy, quantizer)
@@ -150,7 +156,7 @@ def _input_error_share(scheme: Scheme) -> float:
     """The ratio of the squared steps of the inputs' grid and the weights'. FP8's error depends on no channel scale."""
     if scheme.activations == "int8":
         return (scheme.middle / INT8_LARGEST) ** 2
-    return 1.0 if scheme.activations in ("nvfp4", "mxfp4") else 0.0
+    return 1.0 if scheme.has_fp4_activations else 0.0
 
 
 def _missing_correlation(weight: Tensor, statistics: Statistics) -> Tensor:
@@ -163,10 +169,11 @@ def _missing_correlation(weight: Tensor, statistics: Statistics) -> Tensor:
     return missing if statistics.output_drift is None else missing.add_(statistics.output_drift)
 
 
-def _column_costs(statistics: Statistics) -> Tensor:
+def _column_costs(statistics: Statistics, scheme: Scheme) -> Tensor:
     """[B, K]: the squared pivots of the Hessian."""
     order = statistics.hessian_diag.argsort(dim=-1, stable=True)
-    pivots = factorise(statistics.hessian, shrinkage(statistics), order).lower.diagonal(dim1=1, dim2=2).square()
+    factor = factorise(statistics.hessian, shrinkage(statistics, scheme), order).lower
+    pivots = factor.diagonal(dim1=1, dim2=2).square()
     return torch.empty_like(pivots).scatter_(1, order, pivots)
 
 

@@ -205,7 +205,7 @@ class RefitRouters(Task[WrittenPart]):
         assert refit
         folded = _FoldedLayer(context, self.layer, self.scales)
         routers = list(map(folded.tensor, self.input_group.routers))
-        refitted = refit(torch.cat(routers).float()[None], self.statistics.total(context))[0]
+        refitted = refit(torch.cat(routers).float()[None], self.statistics.total(context), None)[0]
         keys = context.plan.names.layers[self.layer].keys
         builder = PartBuilder(context, self.layer)
         for name, router in zip(self.input_group.routers, refitted.split(list(map(len, routers))), strict=True):

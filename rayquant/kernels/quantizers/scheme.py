@@ -49,6 +49,10 @@ class Scheme:
         return self.activations == "nvfp4"
 
     @property
+    def has_fp4_activations(self) -> bool:
+        return self.activations in ("nvfp4", "mxfp4")
+
+    @property
     def int8_inputs(self) -> bool:
         """Whether it is W4A8."""
         return self.activations == "int8" and self.bits == 4
