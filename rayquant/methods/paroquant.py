@@ -29,7 +29,7 @@ _FINAL_DAMPING = 1e-3
 def solve(problem: Problem) -> Solution:
     """The matrices of a batch share one rotation."""
     # Before the rotation, which spreads an outlier channel's energy over the diagonal of its whole group.
-    gram = damped(problem.statistics.hessian, refined.shrinkage(problem.statistics))
+    gram = damped(problem.statistics.hessian, refined.shrinkage(problem.statistics, problem.scheme))
     rotation = _fit(problem, _group_costs(gram, problem.scheme.group_size))
     blocks = rotation.for_inputs()
     statistics = replace(problem.statistics, hessian=times_blocks(times_blocks(gram, blocks).mT, blocks))

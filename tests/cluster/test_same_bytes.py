@@ -8,26 +8,24 @@ import torch
 from family_checks import Family
 from outputs import digests, report_of
 
-ONE_FOR_EACH_SCHEDULE = [{"method": method} for method in ("awq", "gptq", "refined")]
-OTHER_METHODS = [{"method": method} for method in ("rtn", "tuned")]
+METHODS = [{"method": method} for method in ("rtn", "awq", "gptq", "refined", "tuned")]
 OWN_KERNELS = [
     {"method": "paroquant", "krot": 2, "adapter_rank": 4},
     {"method": "qqq", "format": "compressed-tensors"},
 ]
+CHOICES = {"qwen2_moe": METHODS + OWN_KERNELS, "llama": METHODS}
+ONE_FOR_EACH_SCHEDULE = ("awq", "gptq", "refined")
+
+
+def case(family, choice):
+    is_in_ci = family == "qwen2_moe" and choice["method"] in ONE_FOR_EACH_SCHEDULE
+    marks = () if is_in_ci else pytest.mark.exhaustive
+    return pytest.param(family, choice, marks=marks, id=f"{family}-{choice['method']}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "choice"),
-    [
-        *(("qwen2_moe", choice) for choice in ONE_FOR_EACH_SCHEDULE),
-        *(pytest.param("qwen2_moe", choice, marks=pytest.mark.exhaustive) for choice in OTHER_METHODS + OWN_KERNELS),
-        *(
-            pytest.param("llama", choice, marks=pytest.mark.exhaustive)
-            for choice in ONE_FOR_EACH_SCHEDULE + OTHER_METHODS
-        ),
-    ],
-    ids=lambda value: value if isinstance(value, str) else value["method"],
+    ("family", "choice"), [case(family, choice) for family, choices in CHOICES.items() for choice in choices]
 )
 def test_5_bytes_do_not_depend_on_actors_or_interruptions(quantize, models, family, choice):
     # A budget this small gives many shards, and no room to keep passes between tasks.

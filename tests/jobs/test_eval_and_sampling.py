@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from outputs import digests, float_model, load_strictly
+from outputs import digests, float_model, load_strictly, token_distances
 
 import rayquant
 from rayquant import RayquantError
@@ -34,7 +34,7 @@ def test_eval_agrees_with_whole_models(quantize, models, tmp_path, family, name)
     assert scores.kl_error == pytest.approx(by_row.std().item() / len(by_row) ** 0.5, rel=5e-2)
     assert scores.ppl == pytest.approx((-q.gather(2, ids[:, 1:, None])).mean().exp().item(), rel=1e-4)
     assert scores.top1 == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=0.01)
-    after_first = (found.hidden_states[1] - wanted.hidden_states[1]).norm(dim=-1) / wanted.hidden_states[1].norm(dim=-1)
+    after_first = token_distances(found.hidden_states[1], wanted.hidden_states[1])
     assert result.layers[0].error == pytest.approx(after_first.mean().item(), rel=1e-3)
     assert all(check.routing is None if family == "llama" else 0.7 < check.routing < 1 for check in result.layers)
 
