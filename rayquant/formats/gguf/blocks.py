@@ -107,8 +107,8 @@ def _with_signs_flipped(numbers: Numbers, ggml_type: GgmlType) -> Numbers:
 
 def _codeword_numbers(codes: Tensor, quantizer: CodebookQuantizer) -> Numbers:
     levels = quantizer.element.decode(codes)
-    table = codewords(quantizer.name, codes.device)
-    keys, order = _sorted_keys(quantizer.name, codes.device)
+    table = codewords(quantizer.type.name, codes.device)
+    keys, order = _sorted_keys(quantizer.type.name, codes.device)
     index = order[torch.searchsorted(keys, _keys(levels.abs().unflatten(-1, (-1, table.shape[1]))))]
     signs = (levels < 0).to(torch.uint8).unflatten(-1, (-1, VECTOR_WEIGHTS))
     return {
@@ -126,7 +126,7 @@ def _codeword_levels(numbers: Numbers, quantizer: CodebookQuantizer) -> Tensor:
     if quantizer.kind.has_even_signs:
         signs = signs.unflatten(1, (-1, VECTOR_WEIGHTS - 1))
         signs = torch.cat([signs, signs.sum(-1, keepdim=True, dtype=torch.uint8) & 1], -1).flatten(1)
-    magnitudes = codewords(quantizer.name, index.device).index_select(0, index.flatten()).view(signs.shape)
+    magnitudes = codewords(quantizer.type.name, index.device).index_select(0, index.flatten()).view(signs.shape)
     return magnitudes.addcmul_(magnitudes, signs.float(), value=-2)
 
 

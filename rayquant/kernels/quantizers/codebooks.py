@@ -53,10 +53,9 @@ class CodebookQuantizer(GgmlQuantizer):
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__(scheme)
-        self.name = scheme.name or ""
-        self.kind = _KINDS[self.name]
+        self.kind = _KINDS[self.type.name]
         self.block_unit = self.kind.block_unit
-        magnitudes = codewords(self.name, torch.device("cpu")).unique().tolist()
+        magnitudes = codewords(self.type.name, torch.device("cpu")).unique().tolist()
         self.element = Table((*(-magnitude for magnitude in reversed(magnitudes)), *magnitudes))
         self.factors = self.solver_factors(6)
 
@@ -88,7 +87,7 @@ class CodebookQuantizer(GgmlQuantizer):
             is_odd = is_negative.sum(-1, keepdim=True) % 2 == 1
             is_negative.scatter_(-1, cheapest, is_negative.gather(-1, cheapest) ^ is_odd)
         signs = 1 - 2 * is_negative.to(values.dtype)
-        table = codewords(self.name, values.device)
+        table = codewords(self.type.name, values.device)
         parts = zip((values * signs).split(table.shape[1], -1), costs.split(table.shape[1], -1), strict=True)
         return torch.cat([table[_nearest_codewords(*part, table)] for part in parts], -1).mul_(signs)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from rayquant.kernels.quantizers.ggml_types import GGML_TYPES
 from rayquant.errors import RayquantError
 from rayquant.kernels.quantizers.base import Grid, Quantizer
 from rayquant.kernels.quantizers.elements import (
@@ -21,7 +22,6 @@ from rayquant.kernels.quantizers.elements import (
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 
-BLOCK_WEIGHTS = 256
 IQ4_LEVELS = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 # Of the types with blocks of 256 weights: the largest multiple of the block's scale that a group can have.
 _LARGEST_MULTIPLES = {"Q2_K": 15, "Q3_K": 31, "Q4_K": 63, "Q5_K": 63, "Q6_K": 127, "IQ4_XS": 31}
@@ -46,7 +46,8 @@ class GgmlQuantizer(Quantizer):
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__(scheme)
-        self.largest_multiple = _LARGEST_MULTIPLES.get(scheme.name or "", self.largest_multiple)
+        self.type = GGML_TYPES[scheme.name or ""]
+        self.largest_multiple = _LARGEST_MULTIPLES.get(self.type.name, self.largest_multiple)
 
     @property
     def scale_type(self) -> Element:
@@ -60,7 +61,7 @@ class GgmlQuantizer(Quantizer):
         return tuple(torch.linspace(*self.factor_range, _CANDIDATES_MULTIPLE * count).tolist())
 
     def block_weights(self, columns: int) -> int:
-        return BLOCK_WEIGHTS if self.largest_multiple else self.scheme.group_size
+        return self.type.block_weights
 
     def needed_scales(self, groups: Tensor) -> Tensor:
         """[..., G]: the size of scale that each group's block must have room for."""
@@ -79,7 +80,7 @@ class GgmlQuantizer(Quantizer):
 
     @property
     def _groups_per_block(self) -> int:
-        return BLOCK_WEIGHTS // self.scheme.group_size
+        return self.type.block_weights // self.scheme.group_size
 
     def _block_scales(self, linear: Tensor) -> Tensor:
         needed = self.needed_scales(self.grouped(linear)).unflatten(-1, (-1, self._groups_per_block)).amax(-1)
@@ -94,7 +95,7 @@ class SignedScaleQuantizer(GgmlQuantizer):
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__(scheme)
-        if (scheme.name or "").startswith("IQ4"):
+        if self.type.name.startswith("IQ4"):
             self.element = IQ4_LEVELS
         else:
             self.element = SymmetricBytes() if scheme.bits == 8 else Integers(scheme.bits)
