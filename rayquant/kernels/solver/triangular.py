@@ -1,7 +1,7 @@
 """Cholesky factors of matrices [B, K, K], and solving with them.
 
-On AMD's processors torch's LAPACK reaches a sixth of the rate of its matrix products, so there both are done in blocks,
-which leaves nearly all the work to those.
+On AMD's processors torch's LAPACK reaches as little as a sixth of the rate of its matrix products. So on x86 both are
+done in blocks, which leaves nearly all the work to those.
 """
 
 import torch
@@ -17,7 +17,7 @@ _COLUMNS_PER_STEP = 4096
 
 def gains_by_blocks(device: torch.device) -> bool:
     """With AMX, LAPACK is quick, and float32 products may be taken in 16 bits."""
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return device.type == "cpu" and torch.cpu._is_avx2_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 def cholesky(matrices: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
