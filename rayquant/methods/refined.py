@@ -19,6 +19,7 @@ from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal
 from rayquant.kernels.solver.triangular import divided, gains_by_blocks
 from rayquant.kernels.solver.vectors import VectorSolver
 from rayquant.methods.base import Problem, Solution, Tie
+from rayquant.methods.massive_activations import clipped_, input_limit, token_weights
 from rayquant.methods.statistics import Statistics
 from rayquant.methods.subsample import spread_rows
 
@@ -42,7 +43,8 @@ def scale_statistics(source_inputs: Tensor, all_tokens: int) -> Statistics:
     """Channel scales need only a sample of the tokens. An odd stride meets every position in rows of 2^k tokens."""
     wanted_tokens = max(_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN * source_inputs.shape[1])
     odd_stride = max(0, all_tokens // wanted_tokens - 1) | 1
-    sample = Statistics.with_magnitude(source_inputs[:: min(odd_stride, _LONGEST_STRIDE)].contiguous())
+    inputs = source_inputs[:: min(odd_stride, _LONGEST_STRIDE)]
+    sample = Statistics.with_magnitude(inputs * token_weights(inputs, input_limit(inputs)))
     return replace(sample, tokens=torch.full_like(sample.tokens, len(source_inputs)))
 
 
@@ -59,7 +61,9 @@ def residual_statistics(
     The drift of its outputs has fewer rows than that of its inputs, and is all that a refit needs.
     """
     drift = source_inputs - inputs if scales is None else source_inputs.addcmul(inputs, -scales.to(inputs.dtype))
-    return Statistics.of(inputs, error=linear(drift, source_weight).add_(residual_error))
+    error = linear(drift, source_weight).add_(clipped_(residual_error))
+    weights = token_weights(source_inputs, input_limit(source_inputs))
+    return Statistics.of(inputs * weights, error=error.mul_(weights))
 
 
 def shrinkage(statistics: Statistics, scheme: Scheme | None = None) -> Tensor:

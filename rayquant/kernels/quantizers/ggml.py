@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from rayquant.kernels.quantizers.ggml_types import GGML_TYPES
 from rayquant.errors import RayquantError
 from rayquant.kernels.quantizers.base import Grid, Quantizer
 from rayquant.kernels.quantizers.elements import (
@@ -19,6 +18,7 @@ from rayquant.kernels.quantizers.elements import (
     constants,
     round_within_,
 )
+from rayquant.kernels.quantizers.ggml_types import GGML_TYPES
 from rayquant.kernels.quantizers.quantized import Quantized
 from rayquant.kernels.quantizers.scheme import Scheme
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rayquant.methods.massive_activations import clipped_, input_limit, token_weights
 from rayquant.methods.moe.hessians import ExpertObserver
 from rayquant.methods.moe.rows import ExpertRows
 from rayquant.methods.moe.tokens import TokensByExpert
@@ -44,7 +45,7 @@ def residual_error(source_outputs: Tensor, outputs: Tensor, gates: Tensor, gain:
     the routed experts, whose sum is multiplied by `gain`, so a shared expert's error is part of it.
     """
     total_weight = gain * gates.float().square().sum(-1, keepdim=True).clamp(min=1e-12)
-    return (source_outputs.float() - outputs).div_(total_weight)
+    return clipped_(source_outputs.float() - outputs).div_(total_weight)
 
 
 def error_share(rows: ExpertRows) -> Tensor | None:
@@ -59,9 +60,16 @@ class PairedObserver(ExpertObserver):
     """Of the `prior_sample`."""
 
     def __post_init__(self) -> None:
-        self._source_activations = [self._in_source(index, rows) for index, rows in self.routed.by_expert()]
-        indices = range(len(self.source.ids))
-        priors = [Statistics.with_magnitude(self._in_source(index, self.prior)) for index in indices]
+        self._source_activations = []
+        self._token_weights = []
+        priors = []
+        for index, rows in self.routed.by_expert():
+            prior = self._in_source(index, self.prior)
+            limit = input_limit(prior)
+            priors.append(Statistics.with_magnitude(prior.mul_(token_weights(prior, limit))))
+            activations = self._in_source(index, rows)
+            self._token_weights.append(token_weights(activations, limit))
+            self._source_activations.append(activations.mul_(self._token_weights[index]))
         self._down_prior = Statistics.stack(priors)
 
     def gate_up(self) -> Statistics:
@@ -76,9 +84,11 @@ class PairedObserver(ExpertObserver):
     def down(self, solved: ExpertGroup, down_scales: Tensor) -> Statistics:
         each = []
         for index, rows in self.routed.by_expert():
-            activations = solved.weighted_activations(index, rows.inputs, rows.gates)
+            weights = self._token_weights[index]
+            activations = solved.weighted_activations(index, rows.inputs, rows.gates).mul_(weights)
             source_activations = self._source_activations[index] / down_scales[index].to(rows.gates.dtype)
-            each.append(Statistics.of(activations, source_activations, error_share(rows)))
+            error = error_share(rows)
+            each.append(Statistics.of(activations, source_activations, None if error is None else error.mul_(weights)))
         statistics = Statistics.stack(each)
         statistics.hessian.add_(self._down_prior.divided(down_scales).hessian)
         return statistics
