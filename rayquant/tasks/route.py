@@ -149,10 +149,12 @@ ExpertRowSources = Sequence[RowSource | Stored[RoutedRows]]
 """For each shard group, where a task's rows lie, or the copy that `GatherRows` has made of them."""
 
 
-def gather_rows(sources: ExpertRowSources, store: ActivationStore, device: torch.device) -> RoutedRows:
+def gather_rows(
+    sources: ExpertRowSources, store: ActivationStore, device: torch.device, by_importance: bool = False
+) -> RoutedRows:
     store.pull([stored for one in sources for stored in (one.handles() if isinstance(one, RowSource) else [one])])
     parts = [one.open(store) if isinstance(one, RowSource) else store.view(one) for one in sources]
-    return RoutedRows.gathered(parts, device)
+    return RoutedRows.gathered(parts, device, by_importance)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rayquant.methods.quantize_matrix import StackedLinears
 from rayquant.methods.recipe import CalibrationMode
 from rayquant.methods.registry import mode_of
 from rayquant.methods.statistics import Statistics
-from rayquant.models.forward.experts import ExpertGroup
+from rayquant.models.forward.experts import ExpertGroup, weights_inputs
 from rayquant.models.weights.key_mapping import projection_shapes
 from rayquant.tasks.context import TaskContext
 from rayquant.tasks.device_cache import CacheKey
@@ -101,7 +101,7 @@ class SolveExperts(Task[SolvedGroup]):
         """While the task before this one computes."""
         context.weights.expect_experts(SourceLayer(self.layer), self.ids)
         if context.copies and self.rows and context.cache.has_room(self.working_bytes // 2):
-            upload = partial(gather_rows, self.rows, context.store, context.device)
+            upload = partial(self._gather, context)
             context.prefetched[self._rows_key] = context.copies.submit(upload)
 
     def _routed_rows(self, context: TaskContext) -> RoutedRows | None:
@@ -109,11 +109,18 @@ class SolveExperts(Task[SolvedGroup]):
         context.prefetched.clear()
         if not (prefetched and context.copies):
             context.cache.trim(self.working_bytes)
-            return gather_rows(self.rows, context.store, context.device) if self.rows else None
+            return self._gather(context) if self.rows else None
         routed = prefetched.result()
         context.copies.hand_over(routed.tensors())
         context.cache.trim(self.working_bytes - sum(tensor.nbytes for tensor in routed.tensors()))
         return routed
+
+    def _gather(self, context: TaskContext) -> RoutedRows:
+        experts = context.plan.layers[self.layer].experts
+        assert experts
+        # The sample changes routing weights, which must then do no more than weigh a token.
+        by_importance = not weights_inputs(context.meta_model.layers[self.layer].get_submodule(experts.module))
+        return gather_rows(self.rows, context.store, context.device, by_importance)
 
     @property
     def _rows_key(self) -> object:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayquant.kernels.grouped_products import gathered_grams
 from rayquant.kernels.transfer import copy_rows
-from rayquant.methods.moe.tokens import TokensByExpert
+from rayquant.methods.moe.tokens import TokensByExpert, importance_sample
 from rayquant.methods.statistics import Statistics
 
 
@@ -55,8 +55,11 @@ class RoutedRows:
     sample: TokensByExpert
 
     @classmethod
-    def gathered(cls, parts: Sequence["RoutedRows"], device: torch.device) -> "RoutedRows":
-        """Only the rows that the parts' samples name. Samples are on the host, and rows there or on `device`."""
+    def gathered(cls, parts: Sequence["RoutedRows"], device: torch.device, by_importance: bool = False) -> "RoutedRows":
+        """Only the rows that the parts' samples name. Samples are on the host, and rows there or on `device`.
+
+        With `by_importance`, each expert keeps an `importance_sample` of its rows in all the parts.
+        """
         used_tokens: list[Tensor] = []
         samples = []
         for part in parts:
@@ -75,7 +78,7 @@ class RoutedRows:
         kinds = zip(*(part.rows for part in parts), strict=True)
         inputs, *others = (None if sources[0] is None else gather(sources) for sources in kinds)
         assert inputs is not None
-        return cls(TokenRows(inputs, *others), _merged(samples, device))
+        return cls(TokenRows(inputs, *others), _merged(samples, device, by_importance))
 
     def by_expert(self) -> Iterator[tuple[int, ExpertRows]]:
         """Gathered anew each time, so that only one expert's rows exist at once."""
@@ -97,11 +100,12 @@ class RoutedRows:
         return [self.sample.tokens, self.sample.gates, *(matrix for matrix in self.rows if matrix is not None)]
 
 
-def _merged(samples: Sequence[TokensByExpert], device: torch.device) -> TokensByExpert:
+def _merged(samples: Sequence[TokensByExpert], device: torch.device, by_importance: bool) -> TokensByExpert:
     runs = []
     for index in range(len(samples[0].counts)):
         tokens, gates = zip(*(sample.of(index) for sample in samples), strict=True)
-        runs.append((torch.cat(tokens), torch.cat(gates)))
+        run = torch.cat(tokens), torch.cat(gates)
+        runs.append(importance_sample(*run) if by_importance else run)
     merged = TokensByExpert.joined(runs)
     return TokensByExpert(
         merged.tokens.to(device, non_blocking=True), merged.gates.to(device, non_blocking=True), merged.counts

@@ -11,6 +11,8 @@ from torch import Tensor
 from rayquant.methods.subsample import spread_indices
 
 _HOST = torch.device("cpu")
+# Fewer tokens than this cost little, and their Hessian needs them all.
+_LEAST_THINNED_TOKENS = 1024
 
 
 class RouterChoices(NamedTuple):
@@ -140,6 +142,21 @@ def select(counts: Sequence[RoutedCounts], experts: range, cap: int) -> list[Sel
         extra_quotas.append(_quotas([shards.extra[expert] for shards in counts], cap - own[0].kept))
     by_shard_group = zip(zip(*own_quotas, strict=True), zip(*extra_quotas, strict=True), strict=True)
     return [Selection(experts, own, extra) for own, extra in by_shard_group]
+
+
+def importance_sample(tokens: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    """Fewer of an expert's tokens, with routing weights that give the same Hessian on average.
+
+    A token counts by its squared routing weight. Those below the mean are kept in proportion to that, and then count as
+    the mean does.
+    """
+    weights = gates.double().square()
+    mean = weights.mean()
+    if len(tokens) < _LEAST_THINNED_TOKENS or not mean > 0:
+        return tokens, gates
+    kept_so_far = (weights / mean).clamp_(max=1).cumsum(0).round_()
+    is_kept = kept_so_far.diff(prepend=kept_so_far.new_zeros(1)) > 0
+    return tokens[is_kept], gates[is_kept].clamp_(min=float(mean.sqrt()))
 
 
 def _quotas(counts: Sequence[int], cap: int) -> list[Quota]:
