@@ -19,17 +19,20 @@ def use_chunked_attention() -> None:
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Whatever is not plain causal attention in bfloat16 is left to transformers."""
+    """Whatever is not plain causal attention, or would gain nothing, is left to transformers."""
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     extras = attention_mask, options.get("position_bias"), options.get("softcap")
     is_plain = is_causal and not module.training and all(extra is None for extra in extras)
-    if not (is_plain and query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] in (1, key.shape[2])):
+    rows, heads, length, _ = query.shape
+    # In float16, scores could overflow.
+    is_decoding = length == 1 and query.dtype != torch.float16
+    is_prefill = length == key.shape[2] and query.dtype == torch.bfloat16
+    if not (is_plain and query.is_cpu and (is_decoding or is_prefill)):
         stock: tuple[Tensor, None] = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         return stock
     scaling = options.get("scaling") or query.shape[-1] ** -0.5
-    rows, heads, length, _ = query.shape
     sharing = heads // key.shape[1]
-    if length == 1:
+    if is_decoding:
         # Only self-sampling comes here, for which scores in bfloat16 do, as they do in transformers' eager attention.
         # With the keys on the left, they need not be transposed on their way from the cache.
         scores = (key @ query.reshape(rows, -1, sharing, query.shape[-1]).mT).mT.contiguous().mul_(scaling)

@@ -156,8 +156,9 @@ def test_chunked_attention_equals_the_fused_kernel(heads, shared, length):
     assert all(distance(*pair) < 0.03 for pair in zip(*gradients, strict=True))
 
 
-def test_attention_of_one_new_token_equals_the_fused_kernel():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attention_of_one_new_token_equals_the_fused_kernel(dtype):
     torch.manual_seed(0)
-    tensors = [torch.randn(3, heads, length, 16).bfloat16() for heads, length in ((6, 1), (2, 40), (2, 40))]
+    tensors = [torch.randn(3, heads, length, 16).to(dtype) for heads, length in ((6, 1), (2, 40), (2, 40))]
     wanted = torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True)
     assert distance(attention(torch.nn.Module().eval(), *tensors, None)[0].transpose(1, 2), wanted) < 0.02
