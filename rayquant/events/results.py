@@ -25,6 +25,8 @@ class LinearRecord:
     seconds: float = 0.0
     peak_memory_bytes: int = 0
     actor: int = 0
+    solved_tokens: int | None = None
+    """Of the kept ones, those in an expert's importance sample. None in a report of the first release."""
 
     @property
     def fallback_kind(self) -> str:

@@ -24,6 +24,11 @@ def token_weights(inputs: Tensor, limit: Tensor) -> Tensor:
     return (limit / norms).where(norms > limit, 1.0).to(inputs.dtype)
 
 
+def limited(inputs: Tensor) -> Tensor:
+    """`inputs` [tokens, K] as they count, where nothing else has to be weighted along with them."""
+    return inputs * token_weights(inputs, input_limit(inputs))
+
+
 def clipped_(errors: Tensor) -> Tensor:
     """The residual stream's errors [tokens, H], as far as a linear should try to make up for them."""
     return errors.mul_(token_weights(errors, _LARGEST_ERROR * _norms(errors).median()))

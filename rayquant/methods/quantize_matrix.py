@@ -49,7 +49,7 @@ class SolvedLinear:
     scheme: Scheme
     expert: int | None
     tokens: int
-    kept_tokens: int
+    solved_tokens: int
     error: float
     fallback: str
     input_global_scale: Tensor | None = None
@@ -118,7 +118,7 @@ class MatrixSolver:
         solution = None
         if self.recipe.rounding:
             solution = self._solve(matrices, target, statistics, feeds_softmax, shared_scales)
-        kept_tokens = statistics.tokens.tolist() if statistics else [0] * len(weight)
+        solved_tokens = statistics.tokens.tolist() if statistics else [0] * len(weight)
         linears = []
         errors = []
         for index, matrix in enumerate(matrices):
@@ -139,7 +139,7 @@ class MatrixSolver:
                 errors.append(relative_error(wanted, result, hessian))
                 linears.append(
                     SolvedLinear(
-                        module, result, self.scheme, matrix.expert, matrix.tokens, kept_tokens[index], 0.0, fallback
+                        module, result, self.scheme, matrix.expert, matrix.tokens, solved_tokens[index], 0.0, fallback
                     )
                 )
         # All at once, since each look at an error waits for the device.
@@ -203,7 +203,7 @@ class MatrixSolver:
             self.scheme,
             expert=None,
             tokens=matrix.tokens,
-            kept_tokens=int(statistics.tokens) if statistics else 0,
+            solved_tokens=int(statistics.tokens) if statistics else 0,
             error=float(relative_error(weight, values, statistics.hessian[0] if statistics else None)),
             fallback=max(fallbacks, default=""),
             pieces=tuple(zip(stored, (piece.scheme for piece in pieces), strict=True)),

@@ -19,7 +19,7 @@ from rayquant.kernels.solver.factor import as_feedback, damped, damping_diagonal
 from rayquant.kernels.solver.triangular import divided, gains_by_blocks
 from rayquant.kernels.solver.vectors import VectorSolver
 from rayquant.methods.base import Problem, Solution, Tie
-from rayquant.methods.massive_activations import clipped_, input_limit, token_weights
+from rayquant.methods.massive_activations import clipped_, input_limit, limited, token_weights
 from rayquant.methods.statistics import Statistics
 from rayquant.methods.subsample import spread_rows
 
@@ -43,8 +43,7 @@ def scale_statistics(source_inputs: Tensor, all_tokens: int) -> Statistics:
     """Channel scales need only a sample of the tokens. An odd stride meets every position in rows of 2^k tokens."""
     wanted_tokens = max(_LEAST_SCALE_TOKENS, _SCALE_TOKENS_PER_COLUMN * source_inputs.shape[1])
     odd_stride = max(0, all_tokens // wanted_tokens - 1) | 1
-    inputs = source_inputs[:: min(odd_stride, _LONGEST_STRIDE)]
-    sample = Statistics.with_magnitude(inputs * token_weights(inputs, input_limit(inputs)))
+    sample = Statistics.with_magnitude(limited(source_inputs[:: min(odd_stride, _LONGEST_STRIDE)]))
     return replace(sample, tokens=torch.full_like(sample.tokens, len(source_inputs)))
 
 

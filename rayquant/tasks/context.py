@@ -95,11 +95,17 @@ class TaskContext:
                 expert=linear.expert,
                 error=linear.error,
                 tokens=linear.tokens,
-                kept_tokens=linear.kept_tokens,
+                kept_tokens=self._kept_tokens(linear),
                 fallback=linear.fallback,
                 seconds=seconds,
                 peak_memory_bytes=peak_bytes,
                 actor=self.call.actor,
+                solved_tokens=linear.solved_tokens,
             )
             for linear in linears
         )
+
+    def _kept_tokens(self, linear: SolvedLinear) -> int:
+        if linear.expert is None or not linear.solved_tokens:
+            return linear.solved_tokens
+        return min(linear.tokens, self.recipe.max_expert_tokens)

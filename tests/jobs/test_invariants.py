@@ -90,6 +90,7 @@ def test_3_every_token_and_tensor_is_accounted_for(quantize, models, family, met
     routed = [row for row in report if row["expert"] is not None and row["module"].endswith("down_proj")]
     assert sum(row["tokens"] for row in routed) == (2 * tokens if "moe" in family else 0)
     assert all(row["kept_tokens"] == row["tokens"] for row in routed)
+    assert all((row["solved_tokens"] < row["tokens"]) == (row["tokens"] >= 1024) for row in routed)
     assert {key: tensor.shape for key, tensor in after.items()} == {key: t.shape for key, t in before.items()}
     ignored = config_of(out)["quantization_config"]["ignore"]
     matrices = {key.removesuffix(".weight") for key, tensor in before.items() if tensor.ndim == 2}

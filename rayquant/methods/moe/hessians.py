@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rayquant.methods.massive_activations import limited
 from rayquant.methods.moe.rows import RoutedRows
 from rayquant.methods.static_scales import channel_peaks, input_global_scale
 from rayquant.methods.statistics import Statistics
@@ -69,7 +70,7 @@ class SequentialObserver(ExpertObserver):
     def down(self, solved: ExpertGroup, down_scales: Tensor) -> Statistics:
         return Statistics.stack(
             [
-                Statistics.of(solved.weighted_activations(index, rows.inputs, rows.gates))
+                Statistics.of(limited(solved.weighted_activations(index, rows.inputs, rows.gates)))
                 for index, rows in self.routed.by_expert()
             ]
         )
@@ -95,7 +96,7 @@ class SourceObserver(ExpertObserver):
     def _source_down(self) -> Statistics:
         return Statistics.stack(
             [
-                Statistics.with_magnitude(self.source.weighted_activations(index, rows.inputs, rows.gates))
+                Statistics.with_magnitude(limited(self.source.weighted_activations(index, rows.inputs, rows.gates)))
                 for index, rows in self.routed.by_expert()
             ]
         )

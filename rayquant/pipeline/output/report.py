@@ -29,6 +29,7 @@ _SCHEMA = pa.schema(
         "seconds": pa.float64(),
         "peak_memory_bytes": pa.int64(),
         "actor": pa.int32(),
+        "solved_tokens": pa.int64(),
     }
 )
 
