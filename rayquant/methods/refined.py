@@ -1,6 +1,6 @@
 """The default method: refit each weight toward the source model's outputs, then round it with more care than GPTQ.
 
-docs/methods.md has the reasons for each step, and what it is worth.
+docs/methods.md has the reasons for each step.
 """
 
 from dataclasses import replace
